@@ -8,7 +8,7 @@ import pandas as pd
 
 from benchmarks.checks import Same
 from benchmarks.harness import Answered, Case, Reported, hsinet_command, printed, process
-from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.from_table import build_trial
 from hsinet.breeding.terms import Terms
 from hsinet.formats.tables import read_table
 
@@ -47,7 +47,7 @@ INSTANT = ("alpha lattice", "rows and columns", "families in populations")
 
 def fit_trait(table, trait, terms):
     """Fit one trait of a table that has been read. Returns the fit, and the groups' BLUPs by name."""
-    trial = trial_of(table, [trait], terms)
+    trial = build_trial(table, [trait], terms)
     fit = trial.fit()
     return fit, pd.Series(fit.blup[0], trial.families)
 
@@ -59,7 +59,7 @@ def against_lme4(design, folder):
     """
     file, trait, group, flags, formula = DESIGNS[design]
     table = read_table(DATA / file)
-    terms = Terms.of(group, plots=False, **flags)
+    terms = Terms.from_flags(group, plots=False, **flags)
     frame = table.facts.assign(y=table.numbers(trait), group=table.groups(group)).dropna(subset="y")
     frame["place"] = frame[list(terms.places)].astype(str).agg(":".join, axis=1) if terms.places else ""
     frame.to_csv(folder / "design.csv", index=False)
@@ -82,7 +82,7 @@ def against_lme4(design, folder):
 def douglas_pedigree(folder):
     """The benchmark of breeding values for the Douglas fir trial's trees, related through their dams and sires."""
     table = read_table(DATA / "tables/douglas_progeny/data.csv.gz")
-    terms = Terms.of("family", "block", sire="sire", plots=False)
+    terms = Terms.from_flags("family", "block", sire="sire", plots=False)
     return {"hsinet": lambda: fit_trait(table, "circumference_2013", terms)[0].individuals(1)}
 
 

@@ -20,15 +20,17 @@ import hsinet
 from benchmarks import sweeps, training
 from benchmarks.harness import Sampled
 from benchmarks.trials import trial
-from hsinet.config.compose import options, settings
+from hsinet.config.compose import compose_settings, group_options
 from hsinet.training import engine
 from hsinet.training.epoch import TrainingLoop
 from hsinet.training.graphs import Replayer
-from hsinet.training.settings import device_of
+from hsinet.training.settings import resolve_device
 
 LEAVES = Path(__file__).resolve().parents[2] / "shared/data/tables/ely_crops_leaf/data.csv.gz"
 LARGEST_GAP = 1e-3  # the allowed difference between two runs, in SDs of the target or in probability
-NETWORKS = [name for name in options("model") if "lr" in settings("train", [f"model={name}"])["model"]]
+NETWORKS = [
+    name for name in group_options("model") if "lr" in compose_settings("train", [f"model={name}"])["model"]
+]
 FIRST_USES = (
     "train",
     "train model=mlp",
@@ -165,7 +167,7 @@ def check_cpu_agreement(device: str) -> bool:
     """
     table = trial_with_classes(120, 100)
     passed = True
-    for model in options("model"):
+    for model in group_options("model"):
         for target in ["lignin"] * (model != "lda") + ["grade"] * ("rank" not in model):
             results = []
             for where in ("cpu", device, device):
@@ -304,7 +306,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=[*CHECKS, "speed"], help="run only this check")
     args = parser.parse_args()
     try:
-        device_of(args.device)
+        resolve_device(args.device)
     except hsinet.InputError as error:
         sys.exit(str(error))
     print(torch.cuda.get_device_name() if args.device == "cuda" else "CPU", "with PyTorch", torch.__version__)

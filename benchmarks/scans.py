@@ -63,7 +63,7 @@ def write_pots(folder, count, crowded):
 
     if not (folder / "WLs.txt").exists():
         given = read_centroids(CENTROIDS)
-        index = plant_index(Scan.of(given.spectra[None], given.wavelengths))[0]
+        index = plant_index(Scan.from_array(given.spectra[None], given.wavelengths))[0]
         pot = simulate_pot(
             given.spectra[given.plant], given.spectra[~given.plant if crowded else index < 0.15], seed=7
         )

@@ -14,7 +14,7 @@ from benchmarks import held_out
 from benchmarks.harness import Case, Sampled, hsinet_command, process
 from benchmarks.peers import pls
 from benchmarks.trials import arrays, trial, trial_file
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 
 
 def nested_pls(rows, bands, preprocess, folds, repeats, folder: Path):
@@ -73,7 +73,7 @@ def reference_architecture(model, rows, bands, steps, folder: Path, device="cpu"
     table = trial(rows, bands)
     overrides = [f"model={model}", "preprocess=autoscale", "model.pca=false", f"model.steps={steps}"]
     overrides += ["split.folds=10", f"trainer.accelerator={device}"]
-    layers = locate(settings("train", overrides)["model"]["module"]["_target_"])
+    layers = locate(compose_settings("train", overrides)["model"]["module"]["_target_"])
     x, y, groups = arrays(table)
     peer = partial(networks.lightning_with_recipes, layers, x, y, groups, steps, device, most=2)
     return {

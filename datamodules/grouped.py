@@ -18,13 +18,13 @@ from hsinet.datamodules.grouping import (
     fold_names,
     refuse_cut_groups,
 )
-from hsinet.datamodules.rows import SampleRows, shuffled
-from hsinet.errors import InputError, one_of, some, whole
-from hsinet.evaluation.splits import Member, Splitter, refit
+from hsinet.datamodules.rows import SampleRows, shuffled_loader
+from hsinet.errors import InputError, check_choice, check_integer, first_few
+from hsinet.evaluation.splits import Member, Splitter, refit_member
 from hsinet.evaluation.study import Samples, Study, Task, Unlabelled
-from hsinet.formats.bands import Bands, empty_tissues, tissue_of, with_stand_ins
+from hsinet.formats.bands import Bands, empty_tissues, fill_empty_tissues, tissue_of_target
 from hsinet.formats.tables import Table
-from hsinet.formats.tables.conditions import Conditions, spelt
+from hsinet.formats.tables.conditions import Conditions, normalise_conditions
 from hsinet.idle import IdleRule
 
 
@@ -45,8 +45,8 @@ class FoldLoaders(LightningDataModule):
     def __init__(self, test_fold: int | None = 0, batch_size: int = 32, validate: bool = True) -> None:
         super().__init__()
         self.test_fold = test_fold
-        self.batch_size = whole("batch_size", batch_size)
-        self.validate = one_of("validate", validate, (True, False))
+        self.batch_size = check_integer("batch_size", batch_size)
+        self.validate = check_choice("validate", validate, (True, False))
 
     def make_study(self) -> Study:
         """Return the study: the tasks and the folds. :meth:`setup` calls this once."""
@@ -61,7 +61,7 @@ class FoldLoaders(LightningDataModule):
         """Return a shuffled loader of the rows outside the test fold and the validation fold."""
         samples, member = self._current_fold()
         learning = replace(member, train=member.train & ~self._validation_rows(samples, member))
-        return shuffled(SampleRows(samples, learning, for_training=True), self.batch_size)
+        return shuffled_loader(SampleRows(samples, learning, for_training=True), self.batch_size)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         """Return a loader of the validation rows, or an empty list if ``validate`` is False."""
@@ -94,19 +94,20 @@ class FoldLoaders(LightningDataModule):
         folds = self.study.folds
         if others:
             raise InputError(
-                f"One model cannot learn both {some(samples.task.targets)} and {some(others[0].task.targets)}: it "
-                "takes numbers of one tissue, or one column of classes. Make a data module for each."
+                f"One model cannot learn both {first_few(samples.task.targets)} and "
+                f"{first_few(others[0].task.targets)}: it takes numbers of one tissue, or one column of classes. "
+                "Make a data module for each."
             )
         if self.test_fold is None:
-            return samples, refit(folds)
-        return samples, folds[whole("test_fold", self.test_fold, least=0, most=len(folds) - 1)]
+            return samples, refit_member(folds)
+        return samples, folds[check_integer("test_fold", self.test_fold, least=0, most=len(folds) - 1)]
 
     def _validation_rows(self, samples: Samples, member: Member) -> np.ndarray:
         """Return a mask (rows,) of the inner fold that is used for validation. All False without ``validate``."""
         if not self.validate:
             return np.zeros_like(member.train)
         folds = samples.inner_folds(member)
-        spare = samples.spare_folds(folds)
+        spare = samples.validation_folds(folds)
         if not len(spare):
             raise InputError(
                 "Only one group is left for training, so none can be used for validation. Set validate=False."
@@ -185,17 +186,17 @@ class GroupedDataModule(FoldLoaders):
         unlabelled: bool = False,
     ) -> None:
         super().__init__(test_fold, batch_size, validate)
-        self.unlabelled = one_of("data.unlabelled", unlabelled, (True, False))
+        self.unlabelled = check_choice("data.unlabelled", unlabelled, (True, False))
         self.targets = [target] if isinstance(target, str) else list(target or ())
         self.group = group
         self.fold = fold
         self.splitter = splitter or Splitter()
         self.seed = seed
-        self.test = spelt("--test", test)
+        self.test = normalise_conditions("--test", test)
         if self.test and fold is not None:
             raise InputError("--test and --fold both say which rows to hold out. Leave one of them out.")
-        self.task = one_of("task", task, ("auto", "regression", "classification"))
-        self.own_tissue = one_of("data.own_tissue", own_tissue, (True, False))
+        self.task = check_choice("task", task, ("auto", "regression", "classification"))
+        self.own_tissue = check_choice("data.own_tissue", own_tissue, (True, False))
         self.tissues = tissues or {}
         if not isinstance(self.tissues, Mapping) or not all(
             isinstance(names, Sequence) for names in self.tissues.values()
@@ -228,7 +229,7 @@ class GroupedDataModule(FoldLoaders):
         table, values, in_use = self._read_and_screen()
         fold_labels = fold_names(table, self.fold, self.test)
         # Group before any row is left out, so that one missing value does not change the other rows' folds.
-        grouping = Grouping.of(table, values, self.group, fold_labels, in_use)
+        grouping = Grouping.from_table(table, values, self.group, fold_labels, in_use)
         group = grouping.column
         values = {name: self._mask_missing_tissues(table, name, column) for name, column in values.items()}
 
@@ -246,7 +247,7 @@ class GroupedDataModule(FoldLoaders):
         usable = usable[kept]
 
         groups = grouping.codes
-        filled = replace(table, spectra=with_stand_ins(table.spectra, table.bands))
+        filled = replace(table, spectra=fill_empty_tissues(table.spectra, table.bands))
         filled.require_spectra()
         tasks = self._make_tasks(filled, {name: column[usable] for name, column in values.items()}, groups)
         group_names = None if group is None else grouping.names
@@ -297,7 +298,7 @@ class GroupedDataModule(FoldLoaders):
 
     def _source_tissue(self, table: Table, target: str) -> str | None:
         """Return the tissue whose bands predict a target, or None if all tissues do."""
-        return tissue_of(target, table.bands, self.tissues) if self.own_tissue else None
+        return tissue_of_target(target, table.bands, self.tissues) if self.own_tissue else None
 
     def _mask_missing_tissues(self, table: Table, name: str, values: np.ndarray) -> np.ndarray:
         """Return a target's values, with NaN in rows that have a spectrum but lack a tissue that the target needs."""
@@ -332,7 +333,7 @@ class GroupedDataModule(FoldLoaders):
             repr(group): groups < 0,
         }
         if values:
-            what = "any target" if len(values) > 1 else some(values)
+            what = "any target" if len(values) > 1 else first_few(values)
             lacking[f"a value for {what}"] = np.all([*missing.values()], 0)
         usable = complete_rows(
             table,
@@ -402,7 +403,7 @@ def _add_unlabelled_rows(
     folds = np.zeros(len(table), int) if fold_labels is None else pd.factorize(fold_labels)[0]
     units = np.stack([grouping.codes, grouping.samples, folds])
     table.note(
-        f"{has_spectrum.sum():,} rows without {some(samples.task.targets)} may be seen in training, "
+        f"{has_spectrum.sum():,} rows without {first_few(samples.task.targets)} may be seen in training, "
         "as unlabelled spectra."
     )
     return replace(
@@ -415,6 +416,6 @@ def _one_hot(table: Table, name: str, labels: np.ndarray) -> tuple[np.ndarray, t
     codes, classes = pd.factorize(labels, sort=True)
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
-            f"{table.source}: the classes in {name!r} are {some(classes)}. A classifier needs 2 to {MAX_CLASSES}."
+            f"{table.source}: the classes in {name!r} are {first_few(classes)}. A classifier needs 2 to {MAX_CLASSES}."
         )
     return np.where(codes[:, None] < 0, np.nan, np.eye(len(classes))[codes]), tuple(classes)

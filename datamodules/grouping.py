@@ -9,22 +9,22 @@ import pandas as pd
 
 from hsinet.data.columns import find_group
 from hsinet.data.samples import (
-    Rows,
-    linked_groups,
-    lowest,
+    RepeatFinder,
+    fill_labels_by_sample,
+    lowest_label_per_unit,
+    merge_groups_sharing_samples,
     note_repeats,
-    refuse_cut,
     refuse_id_in_two_groups,
-    sample_names,
-    shared_by_scans,
-    shown_names,
-    stray_rows,
+    refuse_split_unit,
+    rows_outside_first_part,
+    sample_display_names,
+    sample_keys,
 )
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task, output_columns
 from hsinet.formats.tables import Table
-from hsinet.formats.tables.conditions import chosen_rows
+from hsinet.formats.tables.conditions import rows_matching
 
 _HELD_OUT, _TRAINING = (
     "held out",
@@ -49,7 +49,7 @@ class Grouping:
     samples: np.ndarray  # (rows,) sample codes, which repeat scans share
 
     @classmethod
-    def of(
+    def from_table(
         cls,
         table: Table,
         values: dict[str, np.ndarray],
@@ -72,17 +72,17 @@ class Grouping:
             labels = table.groups(column)
         if column is not None and labels is not None:
             refuse_id_in_two_groups(table, labels, column)
-        samples = Rows.of(table, list(values.values()), bands).samples(labels, fold_labels)
+        samples = RepeatFinder.from_table(table, list(values.values()), bands).samples(labels, fold_labels)
         note_repeats(table, samples)
         if labels is not None:
-            labels = shared_by_scans(labels, samples)
-            if group is None and stray_rows(samples, labels).mean() > _MAX_STRAY_SHARE:
+            labels = fill_labels_by_sample(labels, samples)
+            if group is None and rows_outside_first_part(samples, labels).mean() > _MAX_STRAY_SHARE:
                 table.note(f"{column!r} is not used as the group: the scans of one sample differ in it.")
                 column = None
                 labels = None
         if labels is None:
-            codes = pd.factorize(sample_names(table, samples), sort=True)[0]
-            return cls(None, False, shown_names(table, samples), codes, samples)
+            codes = pd.factorize(sample_keys(table, samples), sort=True)[0]
+            return cls(None, False, sample_display_names(table, samples), codes, samples)
 
         codes, names = pd.factorize(labels, sort=True)
         if group is None:
@@ -95,8 +95,8 @@ class Grouping:
                 table.note(
                     f"{gaps.sum():,} rows have no {column!r}, so each of their samples is a group of its own."
                 )
-                codes[gaps] = len(names) + pd.factorize(sample_names(table, samples)[gaps], sort=True)[0]
-                labels = np.where(gaps, f"no {column}: " + shown_names(table, samples), labels)
+                codes[gaps] = len(names) + pd.factorize(sample_keys(table, samples)[gaps], sort=True)[0]
+                labels = np.where(gaps, f"no {column}: " + sample_display_names(table, samples), labels)
         return cls(column, group is None, labels, codes, samples)
 
     def take(self, rows: np.ndarray) -> "Grouping":
@@ -122,7 +122,7 @@ class Grouping:
             advice = "Hold out all scans of a sample together."
             kept = ~_rows_to_leave_out(table, self.samples, fold_labels, "parts of --test or --fold", advice)
         grouping = self.take(kept)
-        codes = linked_groups(grouping.codes, grouping.samples)
+        codes = merge_groups_sharing_samples(grouping.codes, grouping.samples)
         linked = np.flatnonzero(codes != grouping.codes)
         if linked.size:
             table.note(
@@ -130,7 +130,7 @@ class Grouping:
                 f"Check {grouping.names[linked[0]]!r} and {grouping.names[grouping.codes == codes[linked[0]]][0]!r}."
             )
         if self.guessed:  # no row is left out for the sake of a column that the user did not name
-            first_group = lowest(codes, grouping.samples).astype(int)
+            first_group = lowest_label_per_unit(codes, grouping.samples).astype(int)
             names = grouping.names
             moved = first_group != codes
             if moved.any():
@@ -139,7 +139,7 @@ class Grouping:
                     "with that group."
                 )
                 unmoved_names = np.where(moved, np.array(None), names)
-                names = np.where(moved, lowest(unmoved_names, grouping.samples), names)
+                names = np.where(moved, lowest_label_per_unit(unmoved_names, grouping.samples), names)
             return replace(grouping, names=names, codes=first_group), kept
         advice = "Choose a --group that holds all scans of a sample, or --group none."
         what = f"groups of {self.column!r}"
@@ -156,7 +156,7 @@ def _rows_to_leave_out(
     Raises InputError if there are too many. ``what`` names the groups or folds in the message, and ``advice`` ends
     it.
     """
-    stray = stray_rows(samples, labels)
+    stray = rows_outside_first_part(samples, labels)
     if stray.any():
         row = int(stray.argmax())
         original = int(np.argmax((samples == samples[row]) & ~stray))
@@ -173,7 +173,7 @@ def _rows_to_leave_out(
 def fold_names(table: Table, fold: str | None, test: Sequence[str]) -> np.ndarray | None:
     """Return each row's fold (rows,) as text, from ``--test`` or ``--fold``. None if the user gave neither."""
     if test:
-        return np.where(chosen_rows(table, "--test", test), _HELD_OUT, _TRAINING).astype(object)
+        return np.where(rows_matching(table, "--test", test), _HELD_OUT, _TRAINING).astype(object)
     return None if fold is None else table.labels(fold)
 
 
@@ -195,7 +195,7 @@ def refuse_cut_groups(
             )
         advice = "Folds must keep groups and repeat scans whole: change the folds, or drop --fold."
         for unit, names in units.items():
-            refuse_cut(table, names, fold_labels, unit, header, advice)
+            refuse_split_unit(table, names, fold_labels, unit, header, advice)
         return
     held = fold_labels == _HELD_OUT
     for unit, names in units.items():
@@ -266,7 +266,7 @@ def check_folds(table: Table, samples: Samples, folds: Sequence[Member]) -> None
             if values.min() == values.max():
                 constant_folds.append(member.fold)
         if constant_folds:
-            where = f"fold {some(dict.fromkeys(constant_folds))}"
+            where = f"fold {first_few(dict.fromkeys(constant_folds))}"
             table.note(
                 f"{name!r} is constant in the training rows of {where}: that value is predicted there."
             )
@@ -275,7 +275,7 @@ def check_folds(table: Table, samples: Samples, folds: Sequence[Member]) -> None
         unseen = [label for label, known in zip(samples.task.classes, seen, strict=True) if not known]
         if unseen:
             table.note(
-                f"All rows of class {some(unseen)} fall in one fold, so that fold's model cannot learn the class."
+                f"All rows of class {first_few(unseen)} fall in one fold, so that fold's model cannot learn the class."
             )
 
 

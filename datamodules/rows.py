@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, TensorDataset
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
@@ -42,7 +42,7 @@ class SampleRows(TensorDataset):
         super().__init__(torch.from_numpy(x).float(), targets if samples.task.classes else targets.float())
 
 
-def shuffled(rows: TensorDataset, batch_size: int) -> DataLoader:
+def shuffled_loader(rows: TensorDataset, batch_size: int) -> DataLoader:
     """Return a shuffled training loader. A last batch of one row is dropped, since batch norm cannot take it."""
     has_single_last_row = len(rows) > batch_size > 1 and len(rows) % batch_size == 1
     return DataLoader(rows, batch_size=batch_size, shuffle=True, drop_last=has_single_last_row)
@@ -119,7 +119,7 @@ def _read_loader(loader: Iterable[Any], processes: int = 1) -> tuple[Samples, Me
             f"Spectra must be finite, of shape (batch, bands), but a row has shape {tuple(x.shape[1:])} "
             "or holds NaN or infinity."
         )
-    bands = Bands.of(np.arange(1, x.shape[1] + 1))
+    bands = Bands.from_wavelengths(np.arange(1, x.shape[1] + 1))
     if y.is_floating_point():
         count = y[0].numel()
         task = Task(bands, ("y",) if count == 1 else tuple(f"y{column}" for column in range(count)))
@@ -150,7 +150,7 @@ def as_outputs(y: Tensor, task: Task) -> Tensor:
             (codes == torch.arange(task.outputs, device=y.device)).double().masked_fill(codes < 0, torch.nan)
         )
     if y[0].numel() != task.outputs:
-        wanted = "a class's code, as an integer" if task.classes else f"values of {some(task.targets)}"
+        wanted = "a class's code, as an integer" if task.classes else f"values of {first_few(task.targets)}"
         raise InputError(f"Each row of a batch needs {wanted}, but the targets' shape is {tuple(y.shape)}.")
     return y.reshape(len(y), task.outputs).double()
 
@@ -159,11 +159,11 @@ def require_task(task: Task, other: Task) -> None:
     """Raise InputError unless the data's task ``other`` has the bands and targets of the model's ``task``."""
     if task.bands.headers != other.bands.headers:
         raise InputError(
-            f"The model was fitted on {len(task.bands)} bands ({some(task.bands.headers, 3)}), but the data have "
-            f"{len(other.bands)} ({some(other.bands.headers, 3)})."
+            f"The model was fitted on {len(task.bands)} bands ({first_few(task.bands.headers, 3)}), but the data have "
+            f"{len(other.bands)} ({first_few(other.bands.headers, 3)})."
         )
     if other.targets and (task.targets, task.classes) != (other.targets, other.classes):
         raise InputError(
-            f"The model was fitted on {some([*task.targets, *task.classes])}, but the data hold "
-            f"{some([*other.targets, *other.classes])}. Make a new model for them."
+            f"The model was fitted on {first_few([*task.targets, *task.classes])}, but the data hold "
+            f"{first_few([*other.targets, *other.classes])}. Make a new model for them."
         )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hsinet.datamodules.grouped import GroupedDataModule
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.read import Source, TableInput
 
@@ -43,6 +43,6 @@ class PairedTissuesDataModule(TableDataModule):
         if len(tissues := table.bands.tissues) < 2:
             raise InputError(
                 f"data=paired needs bands of two or more tissues, named like heartwood_1069.5 and sapwood_1069.5. "
-                f"{table.source} has {some(filter(None, tissues)) or 'no such names'}."
+                f"{table.source} has {first_few(filter(None, tissues)) or 'no such names'}."
             )
         return table

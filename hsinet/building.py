@@ -17,7 +17,7 @@ Config = dict[str, Any]
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 #: For each of the user's classes that was passed in Python: its ``_target_``, and the source code of its file.
-GIVEN_CODE: dict[str, bytes] = {}
+REGISTERED_SOURCES: dict[str, bytes] = {}
 #: The types that a setting of a user's class may have, alone or in a list.
 PLAIN_TYPES = (type(None), bool, int, float, str)
 _SIMPLE_HYDRA_KEYS = ("_target_", "_partial_")  # the Hydra keys that `build` can handle without Hydra
@@ -36,7 +36,7 @@ def add_to_import_path(config_dir: Path | str) -> Path:
     return folder
 
 
-def own_code(config_dir: Path | str | None) -> list[Path]:
+def user_python_files(config_dir: Path | str | None) -> list[Path]:
     """Return the Python files in the user's config folder, sorted by name."""
     return sorted(Path(config_dir).glob("*.py")) if config_dir else []
 
@@ -122,7 +122,7 @@ def named_arguments(construct: Callable[..., None], *args: Any, **settings: Any)
     return named
 
 
-def keeps_arguments(construct: Constructor) -> Constructor:
+def store_arguments(construct: Constructor) -> Constructor:
     """Decorate an ``__init__`` to store its arguments in ``self.arguments``, for use in checkpoints."""
 
     @functools.wraps(construct)
@@ -133,11 +133,11 @@ def keeps_arguments(construct: Constructor) -> Constructor:
     return cast(Constructor, init_and_store)
 
 
-def dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten_config(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each setting of a nested config as a pair of its dotted key, such as ``model.lr``, and its value."""
     for key, value in config.items():
         if isinstance(value, Mapping) and value:
-            yield from dotted(value, f"{prefix}{key}.")
+            yield from flatten_config(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
@@ -178,7 +178,7 @@ def register_target(factory: Callable[..., Any]) -> str:
     path = f"{factory.__module__}.{factory.__qualname__}"
     file = getattr(sys.modules.get(factory.__module__), "__file__", None)
     if file and Path(file).is_file() and locate(path) is factory:
-        GIVEN_CODE[path] = Path(file).read_bytes()
+        REGISTERED_SOURCES[path] = Path(file).read_bytes()
         return path
     # The class was defined in a notebook or inside a function, so it cannot be imported. It gets a unique module
     # name, so that a later class of the same name never reuses its fits.
@@ -188,5 +188,5 @@ def register_target(factory: Callable[..., Any]) -> str:
         setattr(module, name, factory)
         sys.modules[module.__name__] = module
         _aliases[factory] = f"{module.__name__}.{name}"
-    GIVEN_CODE[_aliases[factory]] = b""
+    REGISTERED_SOURCES[_aliases[factory]] = b""
     return _aliases[factory]

@@ -16,10 +16,10 @@ class InputError(ValueError):
         return [f"InputError: {self}"]
 
 
-def some(items: Iterable[object], most: int = 6) -> str:
+def first_few(items: Iterable[object], most: int = 6) -> str:
     """Return the first ``most`` items as text for a message, followed by the count of the others.
 
-    >>> some("abcd", most=2)
+    >>> first_few("abcd", most=2)
     "'a', 'b' and 2 more"
     """
     format_value = [repr(str(item)) if isinstance(item, str) else str(item) for item in items]
@@ -27,15 +27,15 @@ def some(items: Iterable[object], most: int = 6) -> str:
     return ", ".join(format_value[:most]) + rest
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def suggest_choice(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that suggests the choice closest to a mistyped word, or else lists the choices."""
     choices = list(choices)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    return f"The choices are {some(choices, most=12)}." if choices else ""
+    return f"The choices are {first_few(choices, most=12)}." if choices else ""
 
 
-def whole(name: str, value: object, least: int = 1, most: int = 10**9) -> int:
+def check_integer(name: str, value: object, least: int = 1, most: int = 10**9) -> int:
     """Return the setting ``name`` as an int.
 
     Raise InputError unless it is a whole number from ``least`` to ``most``.
@@ -46,7 +46,7 @@ def whole(name: str, value: object, least: int = 1, most: int = 10**9) -> int:
     return int(value)
 
 
-def number(name: str, value: object, least: float = 0.0, below: float = float("inf")) -> float:
+def check_number(name: str, value: object, least: float = 0.0, below: float = float("inf")) -> float:
     """Return the setting ``name`` as a float. Raise InputError unless ``least <= value < below``."""
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < below:
         limit = "" if below == float("inf") else f" and under {below:g}"
@@ -54,10 +54,10 @@ def number(name: str, value: object, least: float = 0.0, below: float = float("i
     return float(value)
 
 
-def one_of(name: str, value: T, choices: Iterable[object]) -> T:
+def check_choice(name: str, value: T, choices: Iterable[object]) -> T:
     """Return the value of the setting ``name``. Raise InputError unless it is one of the ``choices``."""
     choices = list(choices)
     if value not in choices:
         words = [str(choice).lower() if choice is not None else "null" for choice in choices]
-        raise InputError(f"{name} cannot be {value!r}. {suggest(str(value), words)}")
+        raise InputError(f"{name} cannot be {value!r}. {suggest_choice(str(value), words)}")
     return value

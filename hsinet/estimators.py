@@ -13,16 +13,16 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hsinet.building import Config, build
-from hsinet.config.compose import HYDRA_LOCK, refuse_idle, settings, typed
-from hsinet.config.given_modules import ModelChoice, with_model
-from hsinet.data.samples import Rows, linked_groups
-from hsinet.errors import InputError, some
+from hsinet.config.compose import HYDRA_LOCK, compose_settings, parse_overrides, refuse_idle
+from hsinet.config.given_modules import ModelChoice, add_model_override
+from hsinet.data.samples import RepeatFinder, merge_groups_sharing_samples
+from hsinet.errors import InputError, first_few
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
-from hsinet.formats.headers import sort_columns
+from hsinet.formats.headers import classify_columns
 from hsinet.formats.tables.labels import as_text
-from hsinet.idle import Use
+from hsinet.idle import ConfigContext
 from hsinet.numerics.execution import as_tensor
 from hsinet.training.cross_validation import refuse_diverged
 from hsinet.training.dispatch import Dispatcher
@@ -60,7 +60,9 @@ class _SpectralEstimator(BaseEstimator):
         overrides = self.overrides
         if deep and isinstance(overrides, list | tuple) and all(isinstance(line, str) for line in overrides):
             with suppress(InputError):  # fit reports a faulty override
-                params |= {key.replace(".", "__"): value for key, value in typed(overrides) if "." in key}
+                params |= {
+                    key.replace(".", "__"): value for key, value in parse_overrides(overrides) if "." in key
+                }
         return params
 
     def set_params(self, **params: Any) -> Self:
@@ -72,7 +74,9 @@ class _SpectralEstimator(BaseEstimator):
         values = {key.replace("__", "."): params.pop(key) for key in keys}
         super().set_params(**params)
         if values:
-            lines = {line.lstrip("+").partition("=")[0]: line for line in with_model(None, self.overrides)}
+            lines = {
+                line.lstrip("+").partition("=")[0]: line for line in add_model_override(None, self.overrides)
+            }
             for key, value in values.items():
                 added = key.startswith("model.module.") or lines.get(key, "").startswith("+")
                 prefix = "++" if added else ""
@@ -107,8 +111,10 @@ class _SpectralEstimator(BaseEstimator):
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         samples = Samples(task, x[:, self._columns], y, codes, inner_folds)
         all_rows = Member(np.ones(len(x), bool), seed)
-        refuse_idle(self.overrides, [Use("train", config, tasks=[samples], rules=FitSettings.idle_rules)])
-        fit = FitSettings.of(config)
+        refuse_idle(
+            self.overrides, [ConfigContext("train", config, tasks=[samples], rules=FitSettings.idle_rules)]
+        )
+        fit = FitSettings.from_config(config)
         state = Dispatcher().fit_members(fit, samples, [all_rows], keep=[0]).states[0]
         model = fit.spec.build(task, state)
         if model.iterative:
@@ -128,7 +134,7 @@ class _SpectralEstimator(BaseEstimator):
 
     def _compose_settings(self) -> Config:
         """Compose the config of ``train``, and refuse overrides that cannot affect a single fit."""
-        given = with_model(None, self.overrides)
+        given = add_model_override(None, self.overrides)
         for override in given:
             if "=" in override and not _SINGLE_FIT_SETTING.match(override):
                 advice = _ADVICE_BY_SECTION.get(
@@ -138,14 +144,16 @@ class _SpectralEstimator(BaseEstimator):
                 raise InputError(f"{override} has no effect in {type(self).__name__}. {advice}")
         model_in_overrides = self.model == "auto" and any(override.startswith("model=") for override in given)
         with HYDRA_LOCK:  # another thread may register a class of the same name
-            return settings("train", with_model(None if model_in_overrides else self.model, given))
+            return compose_settings(
+                "train", add_model_override(None if model_in_overrides else self.model, given)
+            )
 
     def _find_bands(self, headers: list[str], config: Config) -> tuple[Bands, np.ndarray | slice]:
         """Return the bands of X, and the index that sorts X's columns by wavelength.
 
         Wavelengths come from ``wavelengths=`` or from the column names. Without either, bands are numbered from 1.
         """
-        named = sort_columns(headers, "X")
+        named = classify_columns(headers, "X")
         self._band_headers = headers if len(named.bands) == self.n_features_in_ else []
         if self.wavelengths is not None:
             nm = np.asarray(self.wavelengths, dtype=float)
@@ -156,28 +164,28 @@ class _SpectralEstimator(BaseEstimator):
                     f"{self.n_features_in_} columns. It has {len(usable)} among {nm.size} values."
                 )
             if not self._band_headers:
-                return Bands.of(usable), np.argsort(nm)
+                return Bands.from_wavelengths(usable), np.argsort(nm)
             if not np.allclose(nm[named.spectrum], named.bands.wavelengths):
                 raise InputError("wavelengths= and X's column names give different wavelengths. Keep one.")
         if self._band_headers:
             return named.bands, named.spectrum
         for name in ("keep", "drop"):
             if config["preprocess"].get(name):
-                others = some(headers[i] for i in named.facts) if len(named.bands) else "X's columns"
+                others = first_few(headers[i] for i in named.facts) if len(named.bands) else "X's columns"
                 raise InputError(
                     f"preprocess.{name} is in nm, but no wavelength is known for {others}. "
                     "Give wavelengths=, or a DataFrame whose column names are all wavelengths."
                 )
-        return Bands.of(np.arange(self.n_features_in_) + 1.0), slice(None)
+        return Bands.from_wavelengths(np.arange(self.n_features_in_) + 1.0), slice(None)
 
 
 def _inner_groups(x: np.ndarray, y: np.ndarray, groups: ArrayLike | None, has_classes: bool) -> np.ndarray:
     """Return (rows,) codes of the units that inner folds keep whole: the ``groups``, joined by repeat scans."""
-    rows = Rows(x, [y.argmax(1).astype(object)] if has_classes else list(y.T.astype(float)))
+    rows = RepeatFinder(x, [y.argmax(1).astype(object)] if has_classes else list(y.T.astype(float)))
     if groups is None:
         return rows.samples()
     codes = np.unique(column_or_1d(groups), return_inverse=True)[1]
-    return linked_groups(codes, rows.samples(codes))
+    return merge_groups_sharing_samples(codes, rows.samples(codes))
 
 
 def _to_builtin(value: Any) -> Any:

@@ -10,7 +10,7 @@ A class or function that a config names with ``_target_`` declares when its sett
         )
 
 Sections without a ``_target_``, such as ``trainer`` and ``sweep``, have their rules on the class that checks them. A
-command passes those rules to :class:`Use`, after its own.
+command passes those rules to :class:`ConfigContext`, after its own.
 
 The first rule that applies gives the message. The order is the command's rules, the model's, and then all others.
 Values that come from defaults or from an experiment are never refused.
@@ -44,7 +44,7 @@ class IdleRule:
     """
 
     settings: str
-    when: Callable[["Use"], bool]
+    when: Callable[["ConfigContext"], bool]
     reason: str
     unless: str = ""
 
@@ -55,7 +55,7 @@ class IdleRule:
 
 
 @dataclass(frozen=True, eq=False)
-class Use:
+class ConfigContext:
     """A config and its context, from which an :class:`IdleRule` decides whether a setting has an effect.
 
     There is one for a command, for each trial of a sweep, and for each base learner of ``select``.
@@ -118,12 +118,12 @@ class Use:
         return is_users or self.model_class.uses_inner_folds(self)
 
     @property
-    def numbers_only(self) -> bool:
+    def has_only_numeric_targets(self) -> bool:
         """Whether the targets are known, and all are numeric rather than classes."""
         return bool(self.tasks) and not any(samples.task.classes for samples in self.tasks)
 
     @property
-    def single_traits(self) -> bool:
+    def fits_traits_separately(self) -> bool:
         """Whether no two numeric targets are ever fitted together."""
         return self.lacks("several_traits") or (
             bool(self.tasks) and all(len(samples.task.targets) == 1 for samples in self.tasks)
@@ -134,10 +134,10 @@ class Use:
         """Whether the user defines the outer folds, with ``--fold`` or ``--test``."""
         return self.has("fold") or self.has("test")
 
-    def reason_idle(self, key: str, value: str, strict: bool = False) -> str:
+    def idle_reason(self, key: str, value: str, strict: bool = False) -> str:
         """Return why the setting ``key=value`` has no effect in this use, or an empty string if it has one.
 
-        With ``strict``, the exceptions of a rule's ``unless`` and of :func:`repeating` do not apply.
+        With ``strict``, the exceptions of a rule's ``unless`` and of :func:`allow_idle_settings` do not apply.
         """
         if not strict and key in _REPEATED_KEYS.get():
             return ""
@@ -155,17 +155,17 @@ class Use:
         return ""
 
 
-def refuse_idle_settings(settings: Iterable[tuple[str, str]], uses: Sequence[Use]) -> None:
+def refuse_idle_settings(settings: Iterable[tuple[str, str]], uses: Sequence[ConfigContext]) -> None:
     """Raise InputError for the first (key, value) pair that has no effect in any of the ``uses``."""
     for key, value in settings:
-        reasons = [use.reason_idle(key, value) for use in uses]
+        reasons = [use.idle_reason(key, value) for use in uses]
         if all(reasons):
             most_specific = min(reasons, key=reasons.count)
             raise idle_error(f"{key}={value}", most_specific)
 
 
 @contextmanager
-def repeating(keys: Iterable[str]) -> Iterator[None]:
+def allow_idle_settings(keys: Iterable[str]) -> Iterator[None]:
     """Within the block, never refuse the settings with these keys as idle. ``rerun`` uses this for recorded ones."""
     token = _REPEATED_KEYS.set(frozenset(keys))
     try:

@@ -10,9 +10,17 @@ from pathlib import Path
 from pydoc import locate
 from typing import Any
 
-from hsinet.building import GIVEN_CODE, add_to_import_path
+from hsinet.building import REGISTERED_SOURCES, add_to_import_path
 from hsinet.errors import InputError
-from hsinet.formats.stored.settings import CLASS, KIND, OWN, VERSION_1_KINDS, Settings, rewritten, with_kinds
+from hsinet.formats.stored.settings import (
+    CLASS,
+    KIND,
+    OWN,
+    VERSION_1_KINDS,
+    Settings,
+    map_settings,
+    replace_targets_by_kinds,
+)
 
 
 @dataclass(frozen=True)
@@ -29,10 +37,10 @@ class Kinds:
     config_groups: tuple[str, ...] = ()
     trusted: tuple[Settings, ...] = ()
 
-    def trusting(self, config_dir: Path | str | None) -> "Kinds":
+    def with_user_classes(self, config_dir: Path | str | None) -> "Kinds":
         """Return a copy that also allows the user's classes: those named in ``config_dir`` or passed in Python."""
         found: list[Settings] = [
-            {KIND: OWN, CLASS: path} for path in GIVEN_CODE if "model" in self.config_groups
+            {KIND: OWN, CLASS: path} for path in REGISTERED_SOURCES if "model" in self.config_groups
         ]
         if not config_dir:
             return replace(self, trusted=tuple(found))
@@ -47,12 +55,12 @@ class Kinds:
 
         for group in self.config_groups:
             for file in (root / group).rglob("*.yaml"):
-                rewritten(self.stored(yaml.safe_load(file.read_bytes())), collect)
+                map_settings(self.stored(yaml.safe_load(file.read_bytes())), collect)
         return replace(self, trusted=tuple(found))
 
     def stored(self, config: Any) -> Any:
         """Convert a config to stored settings, with a kind in place of each ``_target_``. Kinds stay unchanged."""
-        return with_kinds(config, self._kinds_by_path)
+        return replace_targets_by_kinds(config, self._kinds_by_path)
 
     @cached_property
     def _kinds_by_path(self) -> dict[str, str]:
@@ -65,7 +73,7 @@ class Kinds:
             raise InputError(
                 f"{source} has a setting with ${{...}} in it, which could run code, so it was not opened."
             )
-        return rewritten(stored, lambda settings: self._with_target(settings, source))
+        return map_settings(stored, lambda settings: self._with_target(settings, source))
 
     def path(self, kind: str) -> str:
         """Return the import path (``_target_``) of a kind's class."""

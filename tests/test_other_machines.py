@@ -13,7 +13,7 @@ import pytest
 
 import hsinet
 from hsinet.errors import InputError
-from hsinet.formats.atomic import claim
+from hsinet.formats.atomic import lock_output
 from hsinet.solvers.trees import compiler
 
 
@@ -27,7 +27,11 @@ def no_flock(monkeypatch):
 
 def test_a_disk_without_locks_still_has_one_writer_at_a_time(tmp_path, no_flock):
     for _ in range(2):
-        with claim(tmp_path / "run"), pytest.raises(InputError, match="Another run"), claim(tmp_path / "run"):
+        with (
+            lock_output(tmp_path / "run"),
+            pytest.raises(InputError, match="Another run"),
+            lock_output(tmp_path / "run"),
+        ):
             pass
     assert not list(tmp_path.iterdir())
 
@@ -36,7 +40,7 @@ def test_such_a_lock_lapses_with_its_process(tmp_path, no_flock):
     code = "import filelock, os, sys; lock = filelock.SoftFileLock(sys.argv[1]); lock.acquire(); os._exit(0)"
     subprocess.run([sys.executable, "-c", code, tmp_path / ".run.held"], check=True)
     assert (tmp_path / ".run.held").exists()
-    with claim(tmp_path / "run"):
+    with lock_output(tmp_path / "run"):
         pass
     assert not list(tmp_path.iterdir())
 

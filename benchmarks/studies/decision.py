@@ -18,7 +18,7 @@ from sklearn.preprocessing import scale
 import hsinet
 from benchmarks.covariances import field_trial
 from benchmarks.studies.covariances import FAMILY_SHARE, FIELDS, TRAITS
-from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.from_table import build_trial
 from hsinet.breeding.terms import Terms
 from hsinet.formats.tables import read_table
 from hsinet.selection.index import share_to_count
@@ -211,7 +211,9 @@ def field(first=5000, trials=30):
         given = {term: np.array([[variance]]) for term, variance in variances.items()} | {"rho": correlations}
         for seed in range(int(first), int(first) + int(trials)):
             table = field_trial(np.random.default_rng(seed), 20, 10, 2, trend, lines, correlations)[0]
-            trial = trial_of(read_table(table), ["y"], Terms.of("line", "rep", row="row", column="col"))
+            trial = build_trial(
+                read_table(table), ["y"], Terms.from_flags("line", "rep", row="row", column="col")
+            )
             known = trial.fit_jointly(given=given).blup[0]
             for way, flags in {"default": {}, "blocks alone": {"ignore": "row"}}.items():
                 result = hsinet.select(table, "y", "line", "rep", **flags)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from benchmarks.peers.discs import boundaries
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.discs.geometry import inside, mean_distance, outline
+from hsinet.imaging.discs.geometry import mean_distance, outline, polygon_mask
 from hsinet.imaging.discs.roi import DiscRoi, find_disc
 from hsinet.imaging.reflectance import open_scan
 from hsinet.simulation.discs import simulate_disc, wood_spectra
@@ -24,7 +24,7 @@ SWIR, COLOUR = np.linspace(1069, 2284, 16), np.array([465.0, 550, 610])
 def one_disc(size, wavelengths, strength, seed):
     heartwood, sapwood = wood_spectra(wavelengths)
     truth = simulate_disc(size, wavelengths, sapwood * (heartwood / sapwood) ** strength, sapwood, seed)
-    disc, wood = find_disc(truth.cube), inside(truth.outer, truth.defects.shape)
+    disc, wood = find_disc(truth.cube), polygon_mask(truth.outer, truth.defects.shape)
     found = disc.heartwood is not None
     return {
         "heartwood found": found,
@@ -32,7 +32,9 @@ def one_disc(size, wavelengths, strength, seed):
         "heartwood px": mean_distance(disc.heartwood, truth.heartwood) if found and strength else np.nan,
         "outer px": mean_distance(disc.outer, truth.outer),
         "pith px": np.linalg.norm(disc.pith - truth.pith),
-        "defects left out": (disc.defects | ~inside(disc.outer, wood.shape))[truth.defects & wood].mean(),
+        "defects left out": (disc.defects | ~polygon_mask(disc.outer, wood.shape))[
+            truth.defects & wood
+        ].mean(),
         "sound wood left out": disc.defects[wood & ~truth.defects].mean(),
     }
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 import hsinet
-from hsinet.inference.saving import saved_predictor
+from hsinet.inference.saving import serialise_predictor
 
 
 def main(file: str, *more: str) -> None:
@@ -21,7 +21,7 @@ def main(file: str, *more: str) -> None:
     common, first, rest = ["model=mlp", "outliers=keep"], soils[:400], soils[400:].copy()
     with tempfile.TemporaryDirectory() as folder:
         run = hsinet.train(first, "Nt", group="none", overrides=[*common, "split.folds=2"])
-        saved_predictor(run.model).write(Path(folder) / "model")
+        serialise_predictor(run.model).write(Path(folder) / "model")
         start = f"model.init_from={folder}"
         for lines in ([], [start], [start, "model.freeze=true"], *([start, *line.split()] for line in more)):
             for target in ("Nt", "Ciso"):

@@ -15,8 +15,8 @@ from scipy.stats import gmean, zscore
 
 from benchmarks.peers import guests
 from benchmarks.studies.open_suite import CLASSES, TASKS, prepared
-from hsinet.config.compose import settings
-from hsinet.config.given_modules import with_model
+from hsinet.config.compose import compose_settings
+from hsinet.config.given_modules import add_model_override
 from hsinet.evaluation.splits import Member
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
@@ -30,7 +30,9 @@ SUBSETS = 4
 
 def rmse_of_hsinet(overrides, samples, members, held_out):
     """Each member's RMSE on the ``held_out`` rows."""
-    fitted = Dispatcher().fit_members(FitSettings.of(settings("train", overrides)), samples, members)
+    fitted = Dispatcher().fit_members(
+        FitSettings.from_config(compose_settings("train", overrides)), samples, members
+    )
     return np.sqrt(np.mean((fitted.predictions - samples.y)[:, held_out] ** 2, (1, 2)))
 
 
@@ -60,7 +62,7 @@ def compare_guests(data, part):
     for guest in GUESTS:
         for name in GUEST_TASKS:
             samples, (member, *_) = prepared(data, name, part)
-            overrides = with_model(guest, [f"model.steps={STEPS}"])
+            overrides = add_model_override(guest, [f"model.steps={STEPS}"])
             (ours,) = rmse_of_hsinet(overrides, samples, [member], ~member.train)
             plain = {lr: rmse_of_plain_loop(guest, samples, member.train, lr) for lr in PLAIN_RATES}
             found[guest.__name__, name] = {

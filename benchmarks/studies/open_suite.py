@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from joblib import Memory
 
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.evaluation.splits import Member, Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
@@ -71,7 +71,9 @@ def prepared(data: Path, name: str, part: str) -> tuple[Samples, list[Member]]:
     codes, classes = pd.factorize(table[task.target].astype(str), sort=True)
     y = np.eye(len(classes))[codes] if task.classes else table[[task.target]].to_numpy(float)
     groups = pd.factorize(table[task.group], sort=True)[0] if task.group else np.arange(len(table))
-    asked = Task(Bands.of(spectra.columns.astype(float)), (task.target,), tuple(classes) * task.classes)
+    asked = Task(
+        Bands.from_wavelengths(spectra.columns.astype(float)), (task.target,), tuple(classes) * task.classes
+    )
     samples = Samples(asked, spectra.to_numpy(float), y, groups)
     if task.split and part == "test":
         return samples, [Member((table[task.split] == "train").to_numpy())]
@@ -81,7 +83,9 @@ def prepared(data: Path, name: str, part: str) -> tuple[Samples, list[Member]]:
 def error(data: Path, name: str, part: str, overrides: list[str]) -> float:
     """The held-out RMSE or, for classes, the share of errors."""
     samples, members = prepared(data, name, part)
-    fitted = Dispatcher().fit_members(FitSettings.of(settings("train", overrides)), samples, members, ())
+    fitted = Dispatcher().fit_members(
+        FitSettings.from_config(compose_settings("train", overrides)), samples, members, ()
+    )
     held = np.stack([~member.train for member in members])
     predicted, observed = fitted.predictions[held], samples.y[held.nonzero()[1]]
     if samples.task.classes:

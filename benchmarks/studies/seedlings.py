@@ -13,7 +13,7 @@ from hsinet.simulation.pots import simulate_pot
 
 def main():
     given, rows = read_centroids(CENTROIDS), []
-    index = plant_index(Scan.of(given.spectra[None], given.wavelengths))[0]
+    index = plant_index(Scan.from_array(given.spectra[None], given.wavelengths))[0]
     scenes = {
         "42 backgrounds that fail the index": (index < 0.15, (620, 650)),
         "all 62 backgrounds": (~given.plant, (620, 650)),
@@ -22,7 +22,7 @@ def main():
     for scene, (backgrounds, shape) in scenes.items():
         for seed in range(201, 206):
             pot = simulate_pot(given.spectra[given.plant], given.spectra[backgrounds], shape, seed=seed)
-            scan = Scan.of(pot.cube, given.wavelengths)
+            scan = Scan.from_array(pot.cube, given.wavelengths)
             rules = {
                 "paper": Seedlings(centroids=given, refine=False),
                 "default": Seedlings(centroids=given),

@@ -57,7 +57,7 @@ def trays_of(kind, seeds):
         random = np.random.default_rng(seed)
         settings = {"touching": 0.15, "degrees": random.uniform(-5, 5)} | KINDS[kind](random)
         tray = simulate_tray(WAVELENGTHS, GRID, seed=seed, **settings)
-        yield tray, roi(Scan.of(tray.cube, WAVELENGTHS), Corrections())
+        yield tray, roi(Scan.from_array(tray.cube, WAVELENGTHS), Corrections())
 
 
 def score(kind, seeds):

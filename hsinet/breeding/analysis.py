@@ -13,7 +13,7 @@ from hsinet.breeding.descriptions import describe_model, explain_unestimable, li
 from hsinet.breeding.design_check import check_design
 from hsinet.breeding.diagnostics import SiteRankings
 from hsinet.breeding.family_model import Estimates
-from hsinet.breeding.from_table import may_be_plots_of_crosses, trial_of
+from hsinet.breeding.from_table import build_trial, may_be_plots_of_crosses
 from hsinet.breeding.joint import JointFit, covariance_to_correlation, fit_jointly, refuse_too_large
 from hsinet.breeding.mixed_model import SeparateFit, TrialFit, bootstrap_within_families
 from hsinet.breeding.model_choice import (
@@ -25,8 +25,8 @@ from hsinet.breeding.model_terms import with_specific_term
 from hsinet.breeding.relatives.kinship import Genomic
 from hsinet.breeding.relatives.matching import PARENT_PREFIX
 from hsinet.breeding.trial import Trial
-from hsinet.data.columns import Role, groups_by_header, role_of
-from hsinet.errors import InputError, number, one_of, whole
+from hsinet.data.columns import Role, guess_group_kind, role_of_header
+from hsinet.errors import InputError, check_choice, check_integer, check_number
 from hsinet.formats.tables import Table
 
 _SIGNIFICANCE = 0.05
@@ -54,15 +54,15 @@ class AnalysisSettings:
     def __post_init__(self) -> None:
         """Refuse a setting that is out of range."""
         if self.factor != "auto":
-            number("heritability.factor", self.factor, least=1)
-        number("heritability.level", self.level, least=0.5, below=1)
-        one_of("heritability.interval", self.interval, ("profile", "within_families"))
-        whole("heritability.draws", self.draws, least=20, most=100_000)
-        whole("seed", self.seed, least=0, most=2**32 - 1)
-        one_of("traits", self.traits, ("joint", "separate"))
-        one_of("residual", self.residual, ("auto", "shared", "by_site"))
+            check_number("heritability.factor", self.factor, least=1)
+        check_number("heritability.level", self.level, least=0.5, below=1)
+        check_choice("heritability.interval", self.interval, ("profile", "within_families"))
+        check_integer("heritability.draws", self.draws, least=20, most=100_000)
+        check_integer("seed", self.seed, least=0, most=2**32 - 1)
+        check_choice("traits", self.traits, ("joint", "separate"))
+        check_choice("residual", self.residual, ("auto", "shared", "by_site"))
         if self.shrinkage != "auto":
-            number("shrinkage", self.shrinkage, least=0, below=1e6)
+            check_number("shrinkage", self.shrinkage, least=0, below=1e6)
         if not isinstance(self.tissues, list) or not all(isinstance(name, str) for name in self.tissues):
             raise InputError("tissues must be a list of names, such as tissues=[bark,wood].")
 
@@ -122,7 +122,7 @@ class TrialAnalysis:
         is_too_alike = residual < _MIN_RESIDUAL_OF_TREES * separate.variances[:, 0]
         if is_too_alike.any() and may_be_plots_of_crosses(rows, trial.terms):
             # Full-sibs that are this much alike do not segregate, so the rows are plots of hybrids.
-            crosses = trial_of(rows, trial.traits, trial.terms.as_crosses(), trial.auxiliary_names)
+            crosses = build_trial(rows, trial.traits, trial.terms.as_crosses(), trial.auxiliary_names)
             return cls.fit(crosses, rows, settings)
 
         as_requested = (
@@ -563,7 +563,7 @@ def _heritability_factor(trial: Trial, settings: AnalysisSettings) -> float:
             return 4.0 if _groups_are_mothers(trial) else 1.0
         # An accession may be seed from one mother. The rows of a clone, a line or a variety are copies.
         header = trial.factors.group.rpartition(":")[2]
-        are_copies = role_of(header) is Role.GENOTYPE and trial.words.group != "accession"
+        are_copies = role_of_header(header) is Role.GENOTYPE and trial.words.group != "accession"
         return 1.0 if model.related or model.group_is == "cross" or are_copies else 4.0
     if settings.factor != 1 and model.group_is in ("parent", "members"):
         raise InputError(
@@ -580,7 +580,7 @@ def _groups_are_mothers(trial: Trial) -> bool:
     """
     model = trial.model
     group = trial.factors.group
-    header_meaning = groups_by_header(group)
+    header_meaning = guess_group_kind(group)
     trees = pd.Series(trial.ids).groupby(trial.design.family).nunique()
     if header_meaning == "genotypes" or (header_meaning != "parents" and trees.median() <= 1):
         return False
@@ -632,7 +632,7 @@ def _fit_estimable_traits(trial: Trial, rows: Table) -> tuple[Trial, SeparateFit
     """
     effects = trial.fit()
     reasons = [
-        trial.words.reworded(explain_unestimable(trial, position))
+        trial.words.substitute_nouns(explain_unestimable(trial, position))
         for position in np.flatnonzero(~effects.estimable).tolist()
     ]
     if not effects.estimable.any():

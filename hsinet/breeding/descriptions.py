@@ -9,7 +9,7 @@ from hsinet.breeding.mixed_model import TrialFit
 from hsinet.breeding.relatives.kinship import Genomic
 from hsinet.breeding.search import MAX_COORDINATE
 from hsinet.breeding.trial import Trial
-from hsinet.errors import some
+from hsinet.errors import first_few
 
 if TYPE_CHECKING:
     from hsinet.breeding.analysis import TrialAnalysis
@@ -34,7 +34,7 @@ def describe_model(trial: Trial, fit: TrialFit, factor: float) -> str:
     """
     model = trial.model
     if model.assumed_share:
-        return trial.words.reworded(
+        return trial.words.substitute_nouns(
             "Each family has only one value, so its genetic variance cannot be estimated. "
             f"It is assumed to be {model.assumed_share:.0%} of the total variance."
         )
@@ -75,7 +75,7 @@ def _describe_terms(trial: Trial, fit: TrialFit) -> list[str]:
     random = [*_fitted_term_names(trial, fit), residual]
     sentences.append(f"Fixed: {_join_with_and(fixed)}. Random: {_join_with_and(random)}.")
     if model.field:
-        along = " and ".join(trial.factors.of_flags("row", "column"))
+        along = " and ".join(trial.factors.columns_for("row", "column"))
         sentences.append(f"The field is modelled as a smooth trend along {along} (AR1 × AR1).")
     specific = model.term_index("specific")
     if model.group_is == "cross":
@@ -171,7 +171,7 @@ def list_notes_on_terms(analysis: "TrialAnalysis") -> list[str]:
     )
     traits = np.array(trial.traits, dtype=object)
     return [
-        f"For {some(traits[applies])}, {trial.words.reworded(text)}."
+        f"For {first_few(traits[applies])}, {trial.words.substitute_nouns(text)}."
         for text, applies in findings.items()
         if applies.any()
     ]
@@ -194,7 +194,7 @@ def _omitted_terms(trial: Trial, fit: TrialFit) -> Findings:
         plots_reason = "too few families share two blocks to separate it from the family term"
     sites_reason = "there is one site" if len(model.sites) < 2 else "no family has two records on one site"
     return {
-        f"{some(named['place'])} has one value, so the block and family×block terms are left out": (
+        f"{first_few(named['place'])} has one value, so the block and family×block terms are left out": (
             has_one_block & bool(named["place"])
         ),
         f"the family×block term is left out, as it cannot be separated from the residual with {single}": (

@@ -13,13 +13,20 @@ from scipy.special import chdtr, fdtrc
 
 from hsinet.breeding.mixed_model import TrialFit
 from hsinet.breeding.model_terms import has_one_group_per_position
-from hsinet.breeding.terms import headers, is_nested_in
+from hsinet.breeding.terms import factor_headers, is_nested_in
 from hsinet.breeding.trial import Trial
-from hsinet.data.columns import DESIGN, Role, has_decimals, is_ambiguous, plain_columns, role_of
-from hsinet.data.copies import crossed
+from hsinet.data.columns import (
+    DESIGN,
+    Role,
+    has_decimals,
+    is_ambiguous_header,
+    role_of_header,
+    scalar_columns,
+)
+from hsinet.data.copies import combination_codes
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
-from hsinet.formats.tables.conditions import header_in
+from hsinet.formats.tables.conditions import condition_column
 
 _MAX_COLUMNS = 100  # unused columns that are examined; this bounds the time on a wide table
 _MAX_PLACES = 200  # a column with more levels is not taken for sites, blocks or dates
@@ -63,7 +70,7 @@ def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
     if not (columns or is_unbalanced or terms.population or len(terms.places) > 1):
         return
 
-    adjusted = fit.adjusted()
+    adjusted = fit.adjusted_values()
     residuals = adjusted - fit.merit.value.T[trial.design.family]
     repeats = averaged if is_unbalanced else _find_repeated_measures(trial, columns, adjusted)
     repeats = repeats or _find_dates_named_as_places(trial, columns, adjusted, table)
@@ -116,7 +123,9 @@ def _header_suggests(header: str, kind: str) -> bool:
 
     An ambiguous header, such as "dead tree" or "border plant", does not name a subject.
     """
-    return role_of(header) in _ROLES_BY_KIND[kind] and (kind != "subject" or not is_ambiguous(header))
+    return role_of_header(header) in _ROLES_BY_KIND[kind] and (
+        kind != "subject" or not is_ambiguous_header(header)
+    )
 
 
 def _candidate_headers(trial: Trial, table: Table) -> list[str]:
@@ -124,8 +133,10 @@ def _candidate_headers(trial: Trial, table: Table) -> list[str]:
 
     Raises an ``InputError`` for a column that is both in the model and under --ignore.
     """
-    declined: set[str | None] = {name for factor in trial.terms.ignore for name in headers(table, factor)}
-    declined |= {header_in(table, condition) for condition in trial.terms.check}
+    declined: set[str | None] = {
+        name for factor in trial.terms.ignore for name in factor_headers(table, factor)
+    }
+    declined |= {condition_column(table, condition) for condition in trial.terms.check}
     conflicting = {table.find(name) for name in trial.terms.ignore} & trial.factors.used
     if conflicting:
         raise InputError(
@@ -134,7 +145,9 @@ def _candidate_headers(trial: Trial, table: Table) -> list[str]:
     taken = {*declined, *trial.factors.used, *trial.traits, *map(table.column, trial.auxiliary_names)}
     free = [name for name in table.facts if name not in taken][:_MAX_COLUMNS]
     free_columns = replace(table, facts=table.facts[free])
-    return [name for name in plain_columns(free_columns) if role_of(name) not in _ROLES_OF_NON_FACTORS]
+    return [
+        name for name in scalar_columns(free_columns) if role_of_header(name) not in _ROLES_OF_NON_FACTORS
+    ]
 
 
 def _unused_columns(trial: Trial, table: Table) -> dict[str, np.ndarray]:
@@ -166,8 +179,8 @@ def _explains_variance(
     """
     for trait in values.T:
         known = ~np.isnan(trait) & (inner >= 0)
-        before, df_before = _sum_of_squares_within(trait[known], crossed(outer[known]))
-        after, df_after = _sum_of_squares_within(trait[known], crossed(outer[known], inner[known]))
+        before, df_before = _sum_of_squares_within(trait[known], combination_codes(outer[known]))
+        after, df_after = _sum_of_squares_within(trait[known], combination_codes(outer[known], inner[known]))
         if 0 < df_after < df_before and after / df_after < (1 - share) * before / df_before:
             f_ratio = (before - after) / (df_before - df_after) / max(after / df_after, 1e-300)
             if fdtrc(df_before - df_after, df_after, f_ratio) < level / values.shape[1]:
@@ -191,7 +204,7 @@ def _find_repeated_measures(
     if trial.terms.subject:
         return None
     family = trial.design.family
-    cell = crossed(family, trial.design.block)
+    cell = combination_codes(family, trial.design.block)
     factors = trial.factors
     has_value = ~np.isnan(trial.values).all(1)
     for name in sorted(columns, key=lambda name: not _header_suggests(name, "subject")):
@@ -203,7 +216,7 @@ def _find_repeated_measures(
         is_nested = is_nested_in(codes[rows], cell[rows])
         if not (is_nested or has_subject_header):
             continue
-        unit = np.where(codes >= 0, crossed(cell, codes), -1)
+        unit = np.where(codes >= 0, combination_codes(cell, codes), -1)
         units = len(np.unique(unit[rows]))
         if units > rows.sum() / _MIN_ROWS_PER_LEVEL or is_nested_in(family[rows], unit[rows]):
             continue
@@ -250,7 +263,7 @@ def _stay_alike_across(values: np.ndarray, outer: np.ndarray, inner: np.ndarray,
     They do if its levels are dates on which the same plots were measured. They do not if its levels are places that
     only reuse the plots' names. ``values`` is (rows, traits), and the other arguments are codes (rows,).
     """
-    record = crossed(outer, inner, across)
+    record = combination_codes(outer, inner, across)
     first = np.unique(record, return_index=True)[1]
     means = pd.DataFrame(values).groupby(record).mean()
     return _explains_variance(means.to_numpy(), outer[first], inner[first], 1e-4, 0.2)
@@ -268,18 +281,18 @@ def _find_dates_named_as_places(
     family = trial.design.family
     if trial.terms.subject:
         return None
-    places = [part for name in trial.terms.places for part in headers(table, name)]
-    codes = {name: crossed(factors.columns[name][: len(family)]) for name in places}
+    places = [part for name in trial.terms.places for part in factor_headers(table, name)]
+    codes = {name: combination_codes(factors.columns[name][: len(family)]) for name in places}
     for occasion, times in codes.items():
         others = [name for name in codes if name != occasion]
         plot = ":".join([factors.group, *others])
-        cell = crossed(family, *(codes[name] for name in others))
+        cell = combination_codes(family, *(codes[name] for name in others))
         levels = (term.level[: len(family)] for term in trial.model.random[1:])
         if any(is_nested_in(level, cell) and not is_nested_in(level, times) for level in levels):
             continue
         has_plots = bool(others and trial.terms.block) and occasion != places[-1]
         has_plots &= plot not in trial.terms.ignore
-        outer = crossed(family, *(codes[name] for name in others[:-1]))
+        outer = combination_codes(family, *(codes[name] for name in others[:-1]))
         for name, tree in columns.items():
             nested = is_nested_in(tree, cell)
             is_tree = _header_suggests(name, "subject") or (nested and _is_once_per_occasion(tree, times))
@@ -312,7 +325,7 @@ def _is_once_per_occasion(unit: np.ndarray, times: np.ndarray) -> bool:
     """Whether every row has a different combination of the codes ``unit`` (a tree or plot) and ``times`` (an
     occasion).
     """
-    return bool(crossed(unit, times).max(initial=-1) == len(unit) - 1)
+    return bool(combination_codes(unit, times).max(initial=-1) == len(unit) - 1)
 
 
 def _find_averaged_occasions(trial: Trial, table: Table) -> tuple[MissingTerm | None, bool]:
@@ -328,7 +341,7 @@ def _find_averaged_occasions(trial: Trial, table: Table) -> tuple[MissingTerm | 
     tree = pd.factorize(table.ids)[0]
     rows = (tree >= 0) & ~np.isnan(values).all(1)
     values = pd.DataFrame(values[rows])
-    tree = crossed(tree[rows])
+    tree = combination_codes(tree[rows])
     facts = table.facts[rows]
     if not len(tree) or values.groupby(tree).nunique().max(axis=None) < 2:
         return None, False
@@ -358,9 +371,9 @@ def _find_averaged_occasions(trial: Trial, table: Table) -> tuple[MissingTerm | 
 
 def _header_means_ancestry(header: str) -> bool:
     """Whether ``header`` clearly names a population, a father, an origin or a species."""
-    role = role_of(header)
+    role = role_of_header(header)
     return role in (Role.POPULATION, Role.FATHER) or (
-        role in (Role.ORIGIN, Role.SPECIES) and not is_ambiguous(header)
+        role in (Role.ORIGIN, Role.SPECIES) and not is_ambiguous_header(header)
     )
 
 
@@ -388,14 +401,14 @@ def _find_missing_sites_or_blocks(
         codes = columns[name]
         if not _is_missing_place(name, codes, family, place, residuals):
             continue
-        cells = crossed(place, codes)
+        cells = combination_codes(place, codes)
         is_occasion = bool(trial.terms.subject) and not is_nested_in(trial.ids, codes)
         if named["block"] and not is_occasion:
             within = residuals - pd.DataFrame(residuals).groupby(cells).transform("mean").to_numpy()
-            family_at_site = crossed(family, trial.model.site[: len(family)])
+            family_at_site = combination_codes(family, trial.model.site[: len(family)])
             is_occasion = _stay_alike_across(within, family_at_site, trial.design.block, codes)
 
-        has_each_family_once = is_nested_in(crossed(codes, family), np.arange(len(family)))
+        has_each_family_once = is_nested_in(combination_codes(codes, family), np.arange(len(family)))
         has_site = bool(named["site"]) or "--site" in flag_by_column.values()
         # A second column with a site's header, such as the years of a location, is part of the site.
         is_within_site = not _header_suggests(name, "site") and (
@@ -417,7 +430,9 @@ def _is_site_or_replicate(name: str, codes: np.ndarray, family: np.ndarray) -> b
     """Whether the column ``name`` holds sites or replicates, by its header. An ambiguous one must look planned too."""
     if not (_header_suggests(name, "site") or _header_suggests(name, "replicate")):
         return False
-    return not is_ambiguous(name) or (not is_nested_in(family, codes) and _looks_planned(name, codes, family))
+    return not is_ambiguous_header(name) or (
+        not is_nested_in(family, codes) and _looks_planned(name, codes, family)
+    )
 
 
 def _is_missing_place(
@@ -427,7 +442,7 @@ def _is_missing_place(
 
     ``codes``, ``family`` and ``place`` (the blocks) are codes (trees,), and ``residuals`` is (trees, traits).
     """
-    cells = crossed(place, codes)
+    cells = combination_codes(place, codes)
     is_too_fine = codes.max() >= _MAX_PLACES or 2 * cells.max() > len(cells)
     splits_few_places = cells.max() + 1 < 1.3 * len(np.unique(place))
     if is_too_fine or splits_few_places:
@@ -476,11 +491,13 @@ def _find_recurring_positions(trial: Trial, columns: dict[str, np.ndarray]) -> M
     if field is None or not (trial.terms.row and trial.terms.column):
         return None
     placed = np.flatnonzero(~np.isnan(field.positions[: len(family)]).any(1))
-    place = crossed(field.site[placed], *field.positions[placed].T)
+    place = combination_codes(field.site[placed], *field.positions[placed].T)
     if has_one_group_per_position(family[placed], place):
         return None
     for name, codes in columns.items():
-        if role_of(name) in DESIGN and has_one_group_per_position(family[placed], place, codes[placed]):
+        if role_of_header(name) in DESIGN and has_one_group_per_position(
+            family[placed], place, codes[placed]
+        ):
             description = (
                 f"The same row and column positions recur across {name!r}, so fields would be merged."
             )
@@ -490,7 +507,9 @@ def _find_recurring_positions(trial: Trial, columns: dict[str, np.ndarray]) -> M
 
 def _share_of_families_per_place(places: np.ndarray, family: np.ndarray) -> float:
     """The share of all families that an average level of ``places`` holds; 1 for complete blocks."""
-    return float((crossed(places, family).max() + 1) / len(np.unique(places)) / len(np.unique(family)))
+    return float(
+        (combination_codes(places, family).max() + 1) / len(np.unique(places)) / len(np.unique(family))
+    )
 
 
 def _looks_planned(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
@@ -501,11 +520,11 @@ def _looks_planned(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
     ``family`` are (trees,).
     """
     is_sorted = np.count_nonzero(np.diff(codes)) <= 2 * codes.max()
-    if is_sorted and role_of(name) in (*DESIGN, *_ROLES_BY_KIND["population"]):
+    if is_sorted and role_of_header(name) in (*DESIGN, *_ROLES_BY_KIND["population"]):
         return True
-    level = crossed(codes)
-    group = crossed(family)
-    cell = crossed(level, group)
+    level = combination_codes(codes)
+    group = combination_codes(family)
+    cell = combination_codes(level, group)
     first = np.unique(cell, return_index=True)[1]
     expected = np.bincount(level)[level[first]] * np.bincount(group)[group[first]] / len(codes)
     chi_squared = (np.bincount(cell) ** 2 / expected).sum() - len(codes)

@@ -18,7 +18,7 @@ from scipy.linalg import lapack
 
 from hsinet.errors import InputError
 
-MOST_CORE = 10_000  # equations × traits; the dense core then takes 800 MB
+MAX_CORE = 10_000  # equations × traits; the dense core then takes 800 MB
 SINGULAR_MESSAGE = (
     "The model cannot be fitted: two of its terms describe the same differences, or the terms explain the values "
     "exactly. Leave out one of the design's flags, such as --random or --fixed."
@@ -125,12 +125,12 @@ class EliminationPlan:
             keys, slots = self._add_stage(chosen, keys, slots)
             remaining &= ~chosen
         self.core = np.flatnonzero(remaining)
-        if len(self.core) * traits > MOST_CORE:
+        if len(self.core) * traits > MAX_CORE:
             each = f" for each of {traits} traits" if traits > 1 else ""
             cure = "Set traits=separate, or analyse" if traits > 1 else "Analyse"
             raise TooLarge(
                 f"This model is too large: it must solve for {len(self.core):,} effects together{each} (blocks, "
-                f"parents, genotyped lines and other levels), and the limit is {MOST_CORE:,}. {cure} fewer sites or "
+                f"parents, genotyped lines and other levels), and the limit is {MAX_CORE:,}. {cure} fewer sites or "
                 "generations at once."
             )
         row, column = np.searchsorted(self.core, np.divmod(keys, size))
@@ -153,7 +153,7 @@ class EliminationPlan:
         """
         count = remaining.sum()
         degree = np.bincount(np.r_[row, column], minlength=self.size)
-        chosen = remaining & ~dense & (degree <= max(4, min(count, MOST_CORE) / 16))
+        chosen = remaining & ~dense & (degree <= max(4, min(count, MAX_CORE) / 16))
         both_chosen = chosen[row] & chosen[column]
         row = row[both_chosen]
         column = column[both_chosen]

@@ -12,9 +12,9 @@ from hsinet.breeding.family_model import Design
 from hsinet.breeding.terms import (
     Factors,
     Terms,
-    coded,
+    encode_labels,
+    factor_headers,
     has_tester_column,
-    headers,
     is_nested_in,
     pair_codes,
     parents_by_row,
@@ -23,19 +23,19 @@ from hsinet.breeding.terms import (
 from hsinet.breeding.trial import Trial
 from hsinet.data.columns import (
     Role,
-    Words,
+    TrialNouns,
     columns_with_role,
-    guessed_groups,
+    encode_binary_traits,
     header_words,
     individual_columns,
-    role_of,
-    with_yes_or_no_as_numbers,
+    read_groups_leniently,
+    role_of_header,
 )
-from hsinet.data.copies import crossed
-from hsinet.data.samples import Rows, complete_rows, first_cut, id_codes, refuse_cut
-from hsinet.errors import InputError, some
+from hsinet.data.copies import combination_codes
+from hsinet.data.samples import RepeatFinder, complete_rows, find_split_unit, id_codes, refuse_split_unit
+from hsinet.errors import InputError, first_few
 from hsinet.formats.tables import Table
-from hsinet.formats.tables.conditions import chosen_rows, header_in
+from hsinet.formats.tables.conditions import condition_column, rows_matching
 
 if TYPE_CHECKING:  # the model and the relatives need SciPy, which a saved model does without
     from hsinet.breeding.mixed_model import MixedModel
@@ -55,7 +55,7 @@ _OCCASION_FLAGS = (
 Note = Callable[[str], None]  # shows a note to the user
 
 
-def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequence[str] = ()) -> Trial:
+def build_trial(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequence[str] = ()) -> Trial:
     """Build a :class:`Trial` from a table with a row for each tree, plot or scan.
 
     Repeat scans of one tree are averaged. A row is left out, with a note, if it has no family, or if it has lab values
@@ -68,13 +68,13 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
         auxiliary: The columns of other measurements, which are carried along and not fitted.
     """
     traits = list(dict.fromkeys(map(table.column, targets)))
-    table = with_yes_or_no_as_numbers(table, traits)
+    table = encode_binary_traits(table, traits)
     if terms.sire and _are_plots_of_crosses(table, terms):
         terms = terms.as_crosses()
     if terms.from_sire:
         table.note(
-            f"The rows are treated as plots of crosses between {some(terms.parent)}, so both parents are ranked. If "
-            "each row is a single tree, add a column 'tree' with the trees' names."
+            f"The rows are treated as plots of crosses between {first_few(terms.parent)}, so both parents are "
+            "ranked. If each row is a single tree, add a column 'tree' with the trees' names."
         )
     measured = [*traits, *map(table.column, auxiliary)]
     factors = Factors.from_table(table, terms, measured)
@@ -95,7 +95,7 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     factors = factors[rows]
     _refuse_conflicting_rows(table, factors)
     block, blocks = _encode_blocks(factors, len(rows))
-    family, families = coded(factors.columns[factors.group])
+    family, families = encode_labels(factors.columns[factors.group])
     if len(blocks) > MAX_BLOCKS or len(families) * len(blocks) > MAX_CELLS:
         raise InputError(
             f"{table.source}: {len(families):,} families in {len(blocks):,} blocks are too many. The limits are "
@@ -128,12 +128,12 @@ def trial_of(table: Table, targets: Sequence[str], terms: Terms, auxiliary: Sequ
     if relatives is not None:
         relatives = replace(relatives, individual=relatives.individual[rows])
     factors = factors[first]
-    words = Words.of(table, factors.group, bool(terms.parent))
+    words = TrialNouns.from_table(table, factors.group, bool(terms.parent))
     if terms.block and terms.plots and words.record == "plot" and _has_few_replicated_cells(design, factors):
         terms = replace(terms, plots=False)
         if f"{factors.group}:{factors.named['block'][-1]}" not in factors.named["random"]:
             table.note(
-                words.reworded(
+                words.substitute_nouns(
                     "The family×block term is left out, as most families have one plot in each block."
                 )
             )
@@ -183,7 +183,7 @@ def _match_relatives(
     if not terms.parent:
         sires = factors.single_column("sire")
         return match_relatives(terms, ids, groups, sires, is_assayed, table.source, table.note)
-    parents = np.concatenate(list(factors.of_flags("parent").values()))
+    parents = np.concatenate(list(factors.columns_for("parent").values()))
     has_value = pd.notna(parents) & np.tile(is_assayed, 2)
     relatives = match_relatives(terms, parents, parents, None, has_value, table.source, table.note)
     return replace(relatives, individual=relatives.individual.reshape(2, -1).T)
@@ -198,7 +198,7 @@ def _usable_rows(
     values, since a candidate with only a spectrum can be ranked without them.
     """
     groups = factors.columns[factors.group]
-    needed = factors.of_flags("site", "block", "subject", *_OCCASION_FLAGS)
+    needed = factors.columns_for("site", "block", "subject", *_OCCASION_FLAGS)
     lacking = {repr(name): pd.isna(labels) & is_assayed for name, labels in needed.items()}
     lacks_group = pd.isna(groups)
     if terms.parent:
@@ -212,23 +212,23 @@ def _usable_rows(
     kept = complete_rows(table, {repr(terms.group): lacks_group, **lacking}, describe)
     if not (kept & pd.notna(groups)).any():
         raise InputError(
-            f"{table.source}: no row has a value in {some([terms.group, *needed])}. Fill in the design columns, or "
-            "check that the flags name the right ones."
+            f"{table.source}: no row has a value in {first_few([terms.group, *needed])}. Fill in the design "
+            "columns, or check that the flags name the right ones."
         )
     return np.flatnonzero(kept)[np.argsort(pd.isna(groups[kept]), kind="stable")]
 
 
 def _lacks_both_parents(factors: Factors) -> np.ndarray:
     """(rows,) which rows have an unknown parent in both columns of --parent."""
-    return np.asarray(np.all([pd.isna(names) for names in factors.of_flags("parent").values()], 0))
+    return np.asarray(np.all([pd.isna(names) for names in factors.columns_for("parent").values()], 0))
 
 
 def _encode_blocks(factors: Factors, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's block code, and the blocks' names. Rows without a site or a block share the empty name."""
     labels = factors.single_column("place")
     if labels is None:
-        return coded(np.full(rows, "", object))
-    return coded(np.where(pd.isna(labels), "", labels))
+        return encode_labels(np.full(rows, "", object))
+    return encode_labels(np.where(pd.isna(labels), "", labels))
 
 
 def _has_few_replicated_cells(design: Design, factors: Factors) -> bool:
@@ -237,15 +237,15 @@ def _has_few_replicated_cells(design: Design, factors: Factors) -> bool:
     Such records are separate plots. A family×block term would be wrong, since it models one plot that several records
     share.
     """
-    if is_nested_in(crossed(design.family, design.block), np.arange(len(design.family))):
+    if is_nested_in(combination_codes(design.family, design.block), np.arange(len(design.family))):
         return False
-    cells = crossed(design.family, design.block, *factors.of_flags("parent").values())
+    cells = combination_codes(design.family, design.block, *factors.columns_for("parent").values())
     return bool((np.bincount(cells) > 1).mean() < _MIN_REPLICATED_CELLS)
 
 
 def _rows_meeting(table: Table, flag: str, conditions: Sequence[str], default: bool) -> np.ndarray:
     """(rows,) which rows meet the ``conditions`` of a flag such as --check. All are ``default`` if there are none."""
-    return chosen_rows(table, flag, conditions) if conditions else np.full(len(table), default)
+    return rows_matching(table, flag, conditions) if conditions else np.full(len(table), default)
 
 
 def may_be_plots_of_crosses(table: Table, terms: Terms) -> bool:
@@ -275,7 +275,7 @@ def _plot_columns(table: Table, terms: Terms) -> list[str]:
     known = _has_parents(table, terms).all(1)
     plot_columns = []
     for name in set(columns_with_role(table, Role.PLOT, Role.GENOTYPE)) - set(parents):
-        if role_of(name) is Role.PLOT:
+        if role_of_header(name) is Role.PLOT:
             is_named = is_nested_in(
                 _combination_codes(table, [*parents, *terms.places, name]), np.arange(len(table))
             )
@@ -299,7 +299,7 @@ def _are_plots_of_crosses(table: Table, terms: Terms) -> bool:
     crosses = terms.as_crosses()
     if (
         _plot_columns(table, terms)
-        or Role.GENOTYPE in map(role_of, crosses.parent)
+        or Role.GENOTYPE in map(role_of_header, crosses.parent)
         or has_tester_column(crosses)
     ):
         return True
@@ -310,7 +310,9 @@ def _are_plots_of_crosses(table: Table, terms: Terms) -> bool:
 
 def _combination_codes(table: Table, factors: Sequence[str]) -> np.ndarray:
     """(rows,) an integer code for each distinct combination of values in the columns of ``factors``."""
-    return crossed(*(table.facts[name].to_numpy() for factor in factors for name in headers(table, factor)))
+    return combination_codes(
+        *(table.facts[name].to_numpy() for factor in factors for name in factor_headers(table, factor))
+    )
 
 
 def _with_checks_as_parents(table: Table, terms: Terms, factors: Factors, is_check: np.ndarray) -> Factors:
@@ -318,12 +320,15 @@ def _with_checks_as_parents(table: Table, terms: Terms, factors: Factors, is_che
 
     A check's name comes from --group, or else from a column such as ``hybrid``, or else from the column of --check.
     """
-    parents = factors.of_flags("parent")
+    parents = factors.columns_for("parent")
     lacks_both = is_check & _lacks_both_parents(factors)
     groups = factors.columns[factors.group]
-    for column in [*columns_with_role(table, Role.GENOTYPE, Role.FAMILY), header_in(table, terms.check[0])]:
+    for column in [
+        *columns_with_role(table, Role.GENOTYPE, Role.FAMILY),
+        condition_column(table, terms.check[0]),
+    ]:
         if column:
-            groups = np.where(lacks_both & pd.isna(groups), guessed_groups(table, column), groups)
+            groups = np.where(lacks_both & pd.isna(groups), read_groups_leniently(table, column), groups)
     new_parents = {name: np.where(lacks_both, groups, names) for name, names in parents.items()}
     return replace(factors, columns=factors.columns | new_parents | {factors.group: groups})
 
@@ -350,19 +355,21 @@ def _refuse_conflicting_rows(table: Table, factors: Factors) -> None:
     """Raise an ``InputError`` if one cross has two pairs of parents, or one individual is in two families or blocks."""
     group = factors.group
     groups = factors.columns[factors.group]
-    parents = factors.of_flags("parent")
+    parents = factors.columns_for("parent")
     if parents:
-        conflict = first_cut(crossed(groups), pair_codes(np.column_stack(list(parents.values()))))
+        conflict = find_split_unit(
+            combination_codes(groups), pair_codes(np.column_stack(list(parents.values())))
+        )
         if conflict:
             raise InputError(
                 f"{table.where(conflict[0])} has the same {group!r} as {table.where(conflict[1])}, but other parents. "
                 "Correct the row, or leave out --group: crosses are then named after their parents."
             )
-    for subject, subjects in factors.of_flags("subject").items():
-        for name, labels in {group: groups, **factors.of_flags("place")}.items():
+    for subject, subjects in factors.columns_for("subject").items():
+        for name, labels in {group: groups, **factors.columns_for("place")}.items():
             cure = f"If those are two individuals, write --subject {name}:{subject}."
             cure += "" if name == group else " If the column holds dates of measuring, name it with --fixed."
-            refuse_cut(table, subjects, labels, subject, name, cure)
+            refuse_split_unit(table, subjects, labels, subject, name, cure)
 
 
 def _group_rows_into_trees(
@@ -386,17 +393,19 @@ def _group_rows_into_trees(
     """
     groups = factors.columns[factors.group]
     subjects = factors.single_column("subject")
-    cell = crossed(family, block)
-    occasion = crossed(cell, *factors.of_flags("subject", *_OCCASION_FLAGS).values())
+    cell = combination_codes(family, block)
+    occasion = combination_codes(cell, *factors.columns_for("subject", *_OCCASION_FLAGS).values())
     tree_by_id = np.arange(len(table))
     if table.ids is not None and not any(_are_same_names(table.ids, names) for names in (groups, subjects)):
         tree_by_id = _tree_codes_from_ids(table, factors, cell, occasion, values)
     if not values.shape[1]:
         return tree_by_id, table.spectra
-    occasion = crossed(occasion, *factors.of_flags("sire").values())
+    occasion = combination_codes(occasion, *factors.columns_for("sire").values())
     if individual is not None:
-        occasion = crossed(occasion, individual)
-    tree, misplaced = Rows.of(table, list(values.T)).records(tree_by_id, family, block, occasion)
+        occasion = combination_codes(occasion, individual)
+    tree, misplaced = RepeatFinder.from_table(table, list(values.T)).records(
+        tree_by_id, family, block, occasion
+    )
     if tree.max() < tree_by_id.max():
         table.note(
             f"{tree_by_id.max() - tree.max():,} rows have the same lab values or spectra as another row of their "
@@ -432,14 +441,14 @@ def _tree_codes_from_ids(
     tree = id_codes(table.ids)
     if tree[-1] == len(tree) - 1:  # no id comes twice
         return tree
-    conflict = first_cut(tree, cell)
+    conflict = find_split_unit(tree, cell)
     if conflict:
         raise InputError(
             f"{table.where(conflict[0])} has the same id as {table.where(conflict[1])}, but another family or block. "
             "Rows that share an id must be repeat scans of one tree. Correct the row, or use --id to name a column "
             "that is different for each tree."
         )
-    conflict = first_cut(tree, occasion)
+    conflict = find_split_unit(tree, occasion)
     if conflict:
         if factors.single_column("subject") is None:
             raise InputError(
@@ -447,7 +456,7 @@ def _tree_codes_from_ids(
                 "--fixed, --covariate or --random column. If one tree was measured repeatedly, name the column of ids "
                 "with --subject."
             )
-        tree = crossed(tree, occasion)
+        tree = combination_codes(tree, occasion)
     table.note("Rows that share an id are repeat scans: they are averaged, and count once.")
     differing = (pd.DataFrame(values).groupby(tree).nunique() > 1).any(axis=1).sum()
     if differing:

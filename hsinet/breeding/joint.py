@@ -86,7 +86,7 @@ def fit_jointly(
             correlations.
         separate: The separate fit of ``values``, if the caller has it already.
     """
-    values = model.padded(values)
+    values = model.pad_records(values)
     per_group = np.zeros((model.design.families, 0)) if per_group is None else per_group
     traits = values.shape[1] + per_group.shape[1]
     lazy_separate = _LazySeparateFit(model, values, separate)
@@ -114,7 +114,7 @@ def fit_jointly(
     if given is None:
         family = model.design.family
         correlations = _phenotypic_correlations(
-            np.column_stack([lazy_separate.fit.adjusted(), per_group[family[family >= 0]]])
+            np.column_stack([lazy_separate.fit.adjusted_values(), per_group[family[family >= 0]]])
         )
         has_heritability = np.r_[lazy_separate.fit.estimable, np.zeros(per_group.shape[1], bool)]
         groups_per_covariance = model.design.families / (traits * (traits + 1) / 2)

@@ -168,7 +168,7 @@ class MixedModel:
         assert index is not None
         return _normalise_rows(indicators(owner, count).T @ self.random[index].incidence)
 
-    def padded(self, values: np.ndarray) -> np.ndarray:
+    def pad_records(self, values: np.ndarray) -> np.ndarray:
         """Extend ``values`` (trees, batch) to all the model's records, by appending rows of NaN."""
         return np.vstack([values, np.full((len(self.design.family) - len(values), values.shape[1]), np.nan)])
 
@@ -182,7 +182,7 @@ class MixedModel:
             like: A fit whose variance ratios are kept, so that only the effects and the scale are estimated.
             near: A fit of the same terms with one residual variance, from which the search starts.
         """
-        values = self.padded(values)
+        values = self.pad_records(values)
         batch = values.shape[1]
         fixed_point = None if like is None else like.separate.point
         if fixed_point is None and self.assumed_share:
@@ -652,7 +652,7 @@ class TrialFit(ABC):
         error = solution.prediction_errors(contrasts) + error
         return Predictions(value, error, solution.estimation_errors(contrasts))
 
-    def adjusted(self) -> np.ndarray:
+    def adjusted_values(self) -> np.ndarray:
         """The trees' values (trees, batch), corrected for the design:
         less the fixed effects and the layout's random effects.
 

@@ -18,7 +18,7 @@ from hsinet.breeding.joint import refuse_too_large
 from hsinet.breeding.mixed_model import MixedModel, SeparateFit
 from hsinet.breeding.model_terms import find_fields, with_field
 from hsinet.breeding.trial import Trial
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 
 MAX_RESIDUALS = 200  # sites with a variance of their own; each is one more parameter to search
 _MIN_FIELD_GAIN = 6.0  # the fall in deviance that a trend must give; chance gives it in about 5% of trials
@@ -45,7 +45,7 @@ def add_field_trend_if_better(
         The trial and its fit, with the trend or unchanged.
     """
     factors = trial.factors
-    columns = factors.of_flags("row", "column")
+    columns = factors.columns_for("row", "column")
     if not columns:
         return trial, fit
     positions = np.column_stack(list(columns.values()))
@@ -63,7 +63,7 @@ def add_field_trend_if_better(
     with_trend = trial.with_model(with_field(trial.model, factors, trial.terms))
     trend_fit = _fit_within_limits(with_trend, is_joint)
     if trend_fit is None:
-        note(f"No field trend is fitted along {some(columns)}, since the model would then be too large.")
+        note(f"No field trend is fitted along {first_few(columns)}, since the model would then be too large.")
         return trial, fit
     is_better = fit.deviance - trend_fit.deviance > _MIN_FIELD_GAIN + 2 * np.log(len(trial.traits))
     if not is_better.any() or not trend_fit.estimable.all():
@@ -71,14 +71,14 @@ def add_field_trend_if_better(
     if _trend_absorbs_genetics(trial, fit, trend_fit)[is_better].all():
         flags = shlex.join(["--row", *factors.named["row"], "--column", *factors.named["column"]])
         note(
-            f"No field trend is fitted along {some(columns)}: there are too few values to separate it from the "
+            f"No field trend is fitted along {first_few(columns)}: there are too few values to separate it from the "
             f"differences between {trial.words.groups}. To fit it anyway, add {flags}."
         )
         return trial, fit
     improved = np.array(trial.traits, object)[is_better]
     note(
-        f"The field has a trend along {some(columns)} in {some(improved)}, and the model corrects for it. To leave "
-        f"the trend out, add {shlex.join(['--ignore', next(iter(columns))])}."
+        f"The field has a trend along {first_few(columns)} in {first_few(improved)}, and the model corrects for "
+        f"it. To leave the trend out, add {shlex.join(['--ignore', next(iter(columns))])}."
     )
     return replace(with_trend, factors=replace(factors, used=factors.used | set(columns))), trend_fit
 
@@ -175,9 +175,9 @@ def add_site_residuals_if_better(
     level = _P_OF_EQUAL_SITES / len(trial.traits)
     bartlett = -(counts * np.log(ratios.clip(1e-300))).sum(0).clip(max=0)
     is_unequal = chdtrc(freedom, bartlett) < level
-    if not is_unequal.any() or (is_unequal & trial.yes_or_no).any():
+    if not is_unequal.any() or (is_unequal & trial.is_binary).any():
         return trial, fit
-    if _differ_in_scale(model, fit.adjusted()[:, is_unequal]).any():
+    if _differ_in_scale(model, fit.adjusted_values()[:, is_unequal]).any():
         return trial, fit
 
     by_site = with_site_residuals(trial)
@@ -195,8 +195,8 @@ def add_site_residuals_if_better(
     if (genetic_after < _MIN_GENETIC_KEPT * genetic_before).any():
         return trial, fit
     note(
-        f"The residual variance of {some(np.array(trial.traits, object)[differs])} differs between sites, so sites "
-        "with less noise get more weight. To use one residual variance for all sites, set residual=shared."
+        f"The residual variance of {first_few(np.array(trial.traits, object)[differs])} differs between sites, so "
+        "sites with less noise get more weight. To use one residual variance for all sites, set residual=shared."
     )
     return by_site, by_site_fit
 
@@ -208,7 +208,7 @@ def _differ_in_scale(model: MixedModel, adjusted: np.ndarray) -> np.ndarray:
     one variance after each site's values are divided by their standard deviation.
     """
     model = model.without_field()
-    values = pd.DataFrame(model.padded(adjusted))
+    values = pd.DataFrame(model.pad_records(adjusted))
     by_site = values.groupby(model.site)
     scales = by_site.transform("std").fillna(values.std())
     is_constant = (scales < 1e-6 * values.std()).any().to_numpy()

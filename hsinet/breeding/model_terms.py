@@ -13,8 +13,8 @@ from hsinet.breeding.covariances import Field, RandomTerm, indicators
 from hsinet.breeding.family_model import Design
 from hsinet.breeding.mixed_model import MixedModel
 from hsinet.breeding.relatives.matching import Relatives
-from hsinet.breeding.terms import Factors, Terms, coded, is_nested_in, pair_codes
-from hsinet.data.copies import crossed
+from hsinet.breeding.terms import Factors, Terms, encode_labels, is_nested_in, pair_codes
+from hsinet.data.copies import combination_codes
 from hsinet.errors import InputError
 
 MAX_FIXED_LEVELS = 2_000  # their cross products are held in a dense matrix
@@ -64,21 +64,21 @@ def build_mixed_model(
 
     def group_interaction(name: str, role: str, codes: np.ndarray) -> list[RandomTerm]:
         """A list with the term of group × ``codes``; empty if no cell has two records, as it is then the residual."""
-        cells = np.where((family >= 0) & (codes >= 0), crossed(family, codes), np.nan)
+        cells = np.where((family >= 0) & (codes >= 0), combination_codes(family, codes), np.nan)
         term = _independent_term(f"{'cross' if terms.parent else group}:{name}", role, cells)
         return [term] if term.size < np.count_nonzero(term.level >= 0) else []
 
     random += [
-        _independent_term(name, "subject", labels) for name, labels in factors.of_flags("subject").items()
+        _independent_term(name, "subject", labels) for name, labels in factors.columns_for("subject").items()
     ]
-    for name, labels in factors.of_flags("population").items():
+    for name, labels in factors.columns_for("population").items():
         random.append(_independent_term(name, "population", labels, phenotypic=False))
     site = np.full(len(family), -1)
     sites = np.empty(0, object)
-    for name, labels in factors.of_flags("site").items():
-        site, sites = coded(labels)
+    for name, labels in factors.columns_for("site").items():
+        site, sites = encode_labels(labels)
         random += group_interaction(name, "site", site) if len(sites) > 1 else []
-    for name, labels in factors.of_flags("random").items():
+    for name, labels in factors.columns_for("random").items():
         known = pd.notna(labels) & (family >= 0)
         is_within_groups = is_nested_in(labels[known], family[known])
         is_same_as_groups = (
@@ -123,9 +123,9 @@ def _combining_abilities(
 
     Each record has the GCA effects of both its parents. Reciprocal crosses share one SCA effect.
     """
-    parents = np.column_stack(list(factors.of_flags("parent").values()))
+    parents = np.column_stack(list(factors.columns_for("parent").values()))
     if relatives is None:
-        codes, names = coded(parents.ravel())
+        codes, names = encode_labels(parents.ravel())
         codes = codes.reshape(-1, 2)
     else:
         codes = relatives.individual
@@ -134,7 +134,7 @@ def _combining_abilities(
     kinship = relatives.kinship if relatives else None
     general = RandomTerm("gca", "genetic", codes.max(1), len(names), True, kinship, weights=weights)
     # With an unknown parent, two crosses need not be the same.
-    cross = crossed(pair_codes(parents), np.where((codes < 0).any(1), family, -1))
+    cross = combination_codes(pair_codes(parents), np.where((codes < 0).any(1), family, -1))
     return [general, _independent_term("sca", "specific", cross)], names
 
 
@@ -161,11 +161,11 @@ def with_field(model: MixedModel, factors: Factors, terms: Terms) -> MixedModel:
             "No row of the table has a position in both --row and --column. Check those two columns."
         )
     random = list(model.random)
-    axes = factors.of_flags("row", "column") if terms.rows_and_columns else {}
+    axes = factors.columns_for("row", "column") if terms.rows_and_columns else {}
     for name, values in axes.items():
         label = ":".join([*names, name])
         if label not in factors.named["random"]:
-            lines = np.where(np.isnan(values), np.nan, crossed(field, values))
+            lines = np.where(np.isnan(values), np.nan, combination_codes(field, values))
             random.append(_independent_term(label, "position", lines, phenotypic=False))
     labels = [factors.columns[name] for name in names]
     first = np.unique(field, return_index=True)[1]
@@ -193,7 +193,7 @@ def find_fields(factors: Factors, positions: np.ndarray) -> tuple[list[str], np.
     blocks = factors.named["block"]
     others = [  # a field holds several groups, and a group lies in several fields
         [name]
-        for name, labels in factors.of_flags("fixed", "random").items()
+        for name, labels in factors.columns_for("fixed", "random").items()
         if not (
             is_nested_in(labels[has_position], groups[has_position])
             or is_nested_in(groups[has_position], labels[has_position])
@@ -206,7 +206,7 @@ def find_fields(factors: Factors, positions: np.ndarray) -> tuple[list[str], np.
         choices = choices[:1]
     valid_choices = []
     for names in choices if has_position.any() else ():
-        field = crossed(np.zeros(len(groups)), *(factors.columns[name] for name in names))
+        field = combination_codes(np.zeros(len(groups)), *(factors.columns[name] for name in names))
         if has_one_group_per_position(groups[has_position], field[has_position], *positions[has_position].T):
             valid_choices.append((names, field))
     return min(valid_choices, key=lambda choice: choice[1].max(), default=None)
@@ -217,8 +217,8 @@ def has_one_group_per_position(groups: np.ndarray, *coordinates: np.ndarray) -> 
 
     A position is a combination of values in the arrays ``coordinates``, such as the field, the row and the column.
     """
-    cell = crossed(*coordinates)
-    return bool(crossed(cell, groups).max() + 1 <= _MAX_GROUPS_PER_POSITION * (cell.max() + 1))
+    cell = combination_codes(*coordinates)
+    return bool(combination_codes(cell, groups).max() + 1 <= _MAX_GROUPS_PER_POSITION * (cell.max() + 1))
 
 
 def _fixed_columns(
@@ -233,7 +233,7 @@ def _fixed_columns(
     columns = [indicators(design.block, design.blocks)]
     log_scale = 0.0
     group_level_fixed = []
-    for name, labels in factors.of_flags("fixed").items():
+    for name, labels in factors.columns_for("fixed").items():
         level, levels = pd.factorize(labels)
         start = sum(part.shape[1] for part in columns)
         columns.append(indicators(level, len(levels)))
@@ -245,7 +245,7 @@ def _fixed_columns(
             f"--fixed has {count:,} levels, and the limit is {MAX_FIXED_LEVELS:,}. If a column holds measurements, "
             "name it with --covariate. If it is a factor with many levels, name it with --random."
         )
-    for name, values in factors.of_flags("covariate").items():
+    for name, values in factors.columns_for("covariate").items():
         known = values[~np.isnan(values)]
         if not len(known) or known.min() == known.max():
             raise InputError(f"--covariate {name} has no effect, since it does not vary. Leave it out.")

@@ -12,13 +12,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.data.columns import Role, columns_with_role, header_words, is_ambiguous, positions_in
-from hsinet.data.copies import crossed
-from hsinet.data.samples import shared_by_id
-from hsinet.errors import InputError, one_of
+from hsinet.data.columns import (
+    Role,
+    columns_with_role,
+    header_words,
+    is_ambiguous_header,
+    parse_field_positions,
+)
+from hsinet.data.copies import combination_codes
+from hsinet.data.samples import fill_labels_by_id
+from hsinet.errors import InputError, check_choice
 from hsinet.formats.numbers import CODES, MISSING
 from hsinet.formats.tables import Table
-from hsinet.formats.tables.conditions import spelt
+from hsinet.formats.tables.conditions import normalise_conditions
 from hsinet.formats.tables.labels import to_labels
 from hsinet.formats.tables.matching import name_codes
 from hsinet.formats.tables.read import Source
@@ -69,8 +75,8 @@ class Terms:
 
     def __post_init__(self) -> None:
         """Refuse flags that are invalid or that contradict each other."""
-        one_of("plots", self.plots, (True, False))
-        one_of("rows_and_columns", self.rows_and_columns, (True, False))
+        check_choice("plots", self.plots, (True, False))
+        check_choice("rows_and_columns", self.rows_and_columns, (True, False))
         if len(self.parent) not in (0, 2) or len(set(self.parent)) == 1:
             raise InputError(
                 "Give --parent twice, with the two different columns that name a cross's parents."
@@ -91,7 +97,7 @@ class Terms:
                 "--kinship, or --pedigree (which may go with --sire)."
             )
         if self.numbering is not None:
-            one_of("--numbering", self.numbering, ("shared", "separate"))
+            check_choice("--numbering", self.numbering, ("shared", "separate"))
             if not (self.related or self.parent):
                 raise InputError(
                     "--numbering has no effect without --sire, --parent, --pedigree, --markers or --kinship. "
@@ -104,10 +110,12 @@ class Terms:
             )
 
     @classmethod
-    def of(cls, group: str | None, block: str | Sequence[str] | None = None, **others: Any) -> "Terms":
+    def from_flags(
+        cls, group: str | None, block: str | Sequence[str] | None = None, **others: Any
+    ) -> "Terms":
         """Build the terms from a command's arguments, where a repeatable flag may be a name, a list of names or None.
 
-        >>> Terms.of("family", "rep", random=["rep:row"]).block
+        >>> Terms.from_flags("family", "rep", random=["rep:row"]).block
         ('rep',)
         """
         others["block"] = block
@@ -115,7 +123,7 @@ class Terms:
             given = others.get(flag)
             others[flag] = (given,) if isinstance(given, str) else tuple(() if given is None else given)
         for flag in ("check", "candidates"):
-            others[flag] = tuple(spelt(f"--{flag}", others.get(flag)))
+            others[flag] = tuple(normalise_conditions(f"--{flag}", others.get(flag)))
         if group is None and not others["parent"]:
             raise InputError(
                 "Name the families, clones or lines with --group, or both parents with --parent."
@@ -166,7 +174,7 @@ class Terms:
         return flags
 
 
-def coded(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def encode_labels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Encode text ``labels`` as integers. Returns the codes (−1 for None) and the distinct names that they index.
 
     The names are in natural order: F2 comes before F10.
@@ -183,10 +191,10 @@ def is_nested_in(inner: np.ndarray, outer: np.ndarray) -> bool:
     """Whether the factor ``inner`` is nested in ``outer``:
     each of its levels occurs with only one level of ``outer``.
     """
-    return bool(crossed(inner, outer).max(initial=0) == crossed(inner).max(initial=0))
+    return bool(combination_codes(inner, outer).max(initial=0) == combination_codes(inner).max(initial=0))
 
 
-def headers(table: Table, factor: str) -> list[str]:
+def factor_headers(table: Table, factor: str) -> list[str]:
     """The table's headers for a factor that the user named: one for ``a``, and two for the interaction ``a:b``."""
     parts = [factor] if table.find(factor) else factor.split(":")
     return [table.column(part) for part in parts]
@@ -197,7 +205,7 @@ def group_labels(table: Table, group: str) -> np.ndarray:
 
     ``group`` may be an interaction, such as ``population:family``, where family names repeat between populations.
     """
-    parts = [table.groups(name) for name in headers(table, group)]
+    parts = [table.groups(name) for name in factor_headers(table, group)]
     return parts[0] if len(parts) == 1 else _join_labels(parts)
 
 
@@ -273,7 +281,7 @@ def has_tester_column(terms: Terms) -> bool:
 def pair_codes(parents: np.ndarray) -> np.ndarray:
     """(rows,) a code for each unordered pair in ``parents`` (rows, 2), so that reciprocal crosses share one code."""
     codes = pd.factorize(parents.ravel())[0].reshape(-1, 2)
-    return crossed(codes.min(1), codes.max(1))
+    return combination_codes(codes.min(1), codes.max(1))
 
 
 def groups_of_rows(table: Table, terms: Terms) -> np.ndarray:
@@ -333,10 +341,10 @@ class Factors:
 
         Without --row and --column, field positions are detected by their headers, among columns other than ``traits``.
         """
-        group_parts = headers(table, terms.group)
+        group_parts = factor_headers(table, terms.group)
         used = set(group_parts)
         group = ":".join(group_parts)
-        columns = {group: shared_by_id(table, groups_of_rows(table, terms))}
+        columns = {group: fill_labels_by_id(table, groups_of_rows(table, terms))}
 
         def read(flag: str, parts: list[str]) -> str:
             """Add the factor with the headers ``parts`` to ``columns``, and return its name there."""
@@ -350,7 +358,7 @@ class Factors:
                 else:
                     columns[name] = table.groups(name) if flag == "population" else table.labels(name)
                     if flag in ("site", "block", "population"):
-                        columns[name] = shared_by_id(table, columns[name])
+                        columns[name] = fill_labels_by_id(table, columns[name])
             return name
 
         named = {"parent": [table.column(name) for name in terms.parent]}
@@ -360,7 +368,7 @@ class Factors:
         for flag in ("sire", "population", "site", "block", "fixed", "random", "subject"):
             named[flag] = []
             for name in _as_tuple(getattr(terms, flag)):
-                parts = [table.column(name)] if flag == "sire" else headers(table, name)
+                parts = [table.column(name)] if flag == "sire" else factor_headers(table, name)
                 named[flag].append(read(flag, parts))
         roles = [name for names in named.values() for name in names]
         # With relatives, the group may also be a --random factor, which fits its non-additive genetic value.
@@ -381,7 +389,7 @@ class Factors:
             for flag, (name, positions) in _detect_positions(table, taken).items():
                 named[flag] = [name]
                 numbers[name] = positions
-        places = [part for name in terms.places for part in headers(table, name)]
+        places = [part for name in terms.places for part in factor_headers(table, name)]
         named["place"] = [read("block", list(dict.fromkeys(places)))] if places else []
         return cls(group, columns, named, frozenset(used), numbers)
 
@@ -394,9 +402,9 @@ class Factors:
 
     def single_column(self, flag: str) -> np.ndarray | None:
         """The values (rows,) of the column for a flag that takes one column, such as "sire"; None if not given."""
-        return next(iter(self.of_flags(flag).values()), None)
+        return next(iter(self.columns_for(flag).values()), None)
 
-    def of_flags(self, *flags: str) -> dict[str, np.ndarray]:
+    def columns_for(self, *flags: str) -> dict[str, np.ndarray]:
         """The values (rows,) of every column that these flags name, by header."""
         return {
             name: (self.numbers if flag in _NUMERIC_FLAGS else self.columns)[name]
@@ -412,7 +420,7 @@ def _as_tuple(given: str | tuple[str, ...] | None) -> tuple[str, ...]:
 
 def _read_positions(table: Table, flag: str, name: str) -> np.ndarray:
     """(rows,) the field positions in the column ``name`` as numbers, from cells such as 7, R7 or G."""
-    positions = table.numbers(name) if table.is_numeric(name) else positions_in(table.cells(name))
+    positions = table.numbers(name) if table.is_numeric(name) else parse_field_positions(table.cells(name))
     if positions is None or np.isnan(positions).all():
         raise InputError(
             f"--{flag} {name} must hold positions in the field, such as 7, R7 or G. Replace its values with numbers "
@@ -428,8 +436,8 @@ def _detect_positions(table: Table, taken: set[str | None]) -> dict[str, tuple[s
     """
     detected = {}
     for flag, role in (("row", Role.ROW), ("column", Role.COLUMN)):
-        names = sorted(columns_with_role(table, role), key=is_ambiguous)  # "row" before "kernel rows"
-        positions = positions_in(table.facts[names[0]]) if names and names[0] not in taken else None
+        names = sorted(columns_with_role(table, role), key=is_ambiguous_header)  # "row" before "kernel rows"
+        positions = parse_field_positions(table.facts[names[0]]) if names and names[0] not in taken else None
         if positions is None:
             return {}
         detected[flag] = names[0], positions
@@ -447,7 +455,7 @@ def refuse_two_roles(named: list[str]) -> None:
 
 def _join_labels(parts: list[np.ndarray]) -> np.ndarray:
     """Join several columns of labels row by row, as ``C1:R2`` from ``C1`` and ``R2``. None where any label is None."""
-    codes = crossed(*parts)
+    codes = combination_codes(*parts)
     combinations = zip(*(part[np.unique(codes, return_index=True)[1]] for part in parts), strict=True)
     names = [None if pd.isna(list(values)).any() else ":".join(values) for values in combinations]
     return np.array(names, dtype=object)[codes]

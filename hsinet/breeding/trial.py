@@ -9,7 +9,7 @@ import numpy as np
 
 from hsinet.breeding.family_model import Cells, Design
 from hsinet.breeding.terms import Factors, Terms
-from hsinet.data.columns import Words
+from hsinet.data.columns import TrialNouns
 from hsinet.formats.bands import Bands
 
 if TYPE_CHECKING:  # a saved model takes a trial without fitting it, and starts faster without SciPy
@@ -46,7 +46,7 @@ class Trial:
         np.ndarray
     )  # (families,) true for check varieties, which are fitted and compared with, but never kept
     candidate_records: np.ndarray  # (records,) true for those that may be selected
-    words: Words  # what the user calls the groups and the records
+    words: TrialNouns  # what the user calls the groups and the records
 
     @property
     def model(self) -> "MixedModel":
@@ -65,7 +65,7 @@ class Trial:
         return np.isin(np.arange(len(self.families)), family[self.candidate_records[: len(family)]])
 
     @property
-    def yes_or_no(self) -> np.ndarray:
+    def is_binary(self) -> np.ndarray:
         """(traits,) which traits are binary: they have only the values 0 and 1, so that a mean is a proportion."""
         return np.asarray((np.isnan(self.records) | (self.records == 0) | (self.records == 1)).all(0))
 
@@ -93,7 +93,7 @@ class Trial:
             self.model, self.records if values is None else values, per_group, shrinkage, given
         )
 
-    def refits(self, train: np.ndarray, values: np.ndarray | None = None) -> list["SeparateFit"]:
+    def fit_folds(self, train: np.ndarray, values: np.ndarray | None = None) -> list["SeparateFit"]:
         """Fit the traits once for each cross-validation fold, using only that fold's training families.
 
         Args:

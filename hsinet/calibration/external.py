@@ -8,20 +8,20 @@ import numpy as np
 import pandas as pd
 from scipy.special import betainc, ndtr
 
-from hsinet.data.columns import grouping_columns, guessed_groups, target_values
+from hsinet.data.columns import grouping_columns, read_groups_leniently, target_values
 from hsinet.data.errors import Outliers, screen_spectra, screen_values
 from hsinet.data.samples import (
-    Rows,
+    RepeatFinder,
+    fill_labels_by_sample,
     group_names,
-    linked_groups,
-    lowest,
+    lowest_label_per_unit,
+    merge_groups_sharing_samples,
     note_repeats,
-    shared_by_scans,
-    shown_names,
+    sample_display_names,
 )
-from hsinet.errors import InputError, some
-from hsinet.evaluation.comparison import LEVEL
-from hsinet.evaluation.conformal import LEVELS
+from hsinet.errors import InputError, first_few
+from hsinet.evaluation.comparison import SIGNIFICANCE_LEVEL
+from hsinet.evaluation.conformal import COVERAGE_LEVELS
 from hsinet.evaluation.held_out import (
     HeldOut,
     bias_and_slope_tests,
@@ -40,15 +40,15 @@ ENOUGH_SAMPLES = 10  # with fewer independent samples, a calibration is never sa
 # A fault must be both significant and beyond its limit. The tests of bias, slope and SEP follow ISO 12099.
 BIAS_LIMIT = 0.6  # times the expected RMSE; a customary control limit of NIR labs
 SEP_LIMIT = 1.3  # times the expected RMSE; a customary control limit of NIR labs
-SLOPE_GAIN = 0.1  # the slope is a fault if correcting it would lower the SEP by more than this share
-COVERAGE_SLACK = 0.1  # how far the intervals' coverage may fall below their level
+SLOPE_LIMIT = 0.1  # the slope is a fault if correcting it would lower the SEP by more than this share
+COVERAGE_TOLERANCE = 0.1  # how far the intervals' coverage may fall below their level
 _ACCURACY_TOLERANCE = 0.05  # how far a classifier's accuracy may fall below the expected accuracy
 _LARGE_SHARE = 0.2  # of the rows; more rescanned or outlying rows than this affect the whole validation
 _MIN_UNIT_FACTOR = 1.8  # a smaller factor could come from another population or another instrument's gain
 
 
 @dataclass(frozen=True, eq=False)
-class Check:
+class TargetValidation:
     """The external validation of one target: predictions for new rows, their lab values, and the tests on them."""
 
     held: HeldOut  # the predictions and the lab values of the new rows
@@ -92,7 +92,7 @@ class Check:
         )
 
     @cached_property
-    def sep_on_line(self) -> float:
+    def sep_after_correction(self) -> float:
         """The standard error of prediction that would remain after the bias and the slope were corrected."""
         if np.isnan(
             self.figures["slope"]
@@ -108,16 +108,17 @@ class Check:
             return ["accuracy"] if figures["accuracy"] < self.expected - _ACCURACY_TOLERANCE else []
         beyond = {
             "bias": abs(figures["bias"]) > BIAS_LIMIT * self.expected,
-            "slope": self.sep_on_line < (1 - SLOPE_GAIN) * figures["sep"] and figures["sep"] > self.expected,
+            "slope": self.sep_after_correction < (1 - SLOPE_LIMIT) * figures["sep"]
+            and figures["sep"] > self.expected,
             "sep": figures["sep"] > SEP_LIMIT * self.expected,
-            "coverage": figures["coverage"] < self.level - COVERAGE_SLACK,
+            "coverage": figures["coverage"] < self.level - COVERAGE_TOLERANCE,
         }
         return [name for name in beyond if beyond[name]]
 
     @cached_property
     def faults(self) -> list[str]:
         """The names of the scores that exceed their control limits and whose test is significant."""
-        return [name for name in self.beyond_limits if self.figures[f"{name}_p"] < LEVEL]
+        return [name for name in self.beyond_limits if self.figures[f"{name}_p"] < SIGNIFICANCE_LEVEL]
 
     @property
     def holds(self) -> bool | None:
@@ -125,12 +126,15 @@ class Check:
         if self.faults:
             return False
         unsure = (
-            self.beyond_limits or self.samples < ENOUGH_SAMPLES or self.flattered or np.isnan(self.expected)
+            self.beyond_limits
+            or self.samples < ENOUGH_SAMPLES
+            or self.has_many_rescans
+            or np.isnan(self.expected)
         )
         return None if unsure else True
 
     @property
-    def flattered(self) -> bool:
+    def has_many_rescans(self) -> bool:
         """Whether over 20% of the rows are new scans of training samples, so that good scores prove nothing."""
         return self.rescans > _LARGE_SHARE * len(self.held.rows)
 
@@ -142,7 +146,7 @@ class Check:
         """
         return self.figures["outside"] > _LARGE_SHARE and self.figures["outside"] * len(self.held.rows) > 2
 
-    def without_suspects(self) -> "Check":
+    def without_suspects(self) -> "TargetValidation":
         """Return this validation without its suspect rows. If every row is suspect, all are kept."""
         is_ordinary = np.isin(self.held.rows, self.diagnosis.index[self.diagnosis["suspect"] == ""])
         return replace(self, held=self.held.take(np.flatnonzero(is_ordinary))) if is_ordinary.any() else self
@@ -155,7 +159,7 @@ def validate_task(
     groups: np.ndarray,
     level: float,
     known_training_rows: np.ndarray,
-) -> list[Check]:
+) -> list[TargetValidation]:
     """Test one task's model on the rows of a table that have a lab value and that it was not trained on.
 
     Args:
@@ -203,10 +207,10 @@ def validate_task(
             unit_factor = None
         else:
             expected, expected_rows = expected_error(part.margins[column])
-            half_width = float(np.interp(level, LEVELS, part.margins[column]))
+            half_width = float(np.interp(level, COVERAGE_LEVELS, part.margins[column]))
             unit_factor = lab_unit_factor(part, column, held.observed, held.predicted)
         checks.append(
-            Check(
+            TargetValidation(
                 held=held,
                 groups=groups,
                 expected=float(expected),
@@ -285,7 +289,7 @@ def lab_unit_factor(part: TaskModel, column: int, lab: np.ndarray, predicted: np
     return float(power_of_ten if 1 / 1.4 < size_ratio / power_of_ten < 1.4 else f"{size_ratio:.2g}")
 
 
-def other_unit(factor: float) -> str:
+def describe_unit_factor(factor: float) -> str:
     """Return the part of a message that follows "The lab values", if they seem to be ``factor`` times too large."""
     return (
         f"are about {factor:g} times the predictions that the model usually makes, and so is their spread. "
@@ -314,12 +318,12 @@ def _lab_values(table: Table, target: str, classes: tuple[str, ...]) -> tuple[np
     others = sorted(set(labels.dropna()) - set(classes))
     if others and not labels.isin(classes).any():
         raise InputError(
-            f"{table.source}: {target!r} holds {some(others)}, but the model's classes are {some(classes)}. "
+            f"{table.source}: {target!r} holds {first_few(others)}, but the model's classes are {first_few(classes)}. "
             "Spell them as in the training table."
         )
     if others:
         table.note(
-            f"The model never learnt the class {some(others)} of {target!r}. Those rows count as wrong."
+            f"The model never learnt the class {first_few(others)} of {target!r}. Those rows count as wrong."
         )
     classes = (*classes, *others)
     return labels.map({name: code for code, name in enumerate(classes)}).to_numpy(float), classes
@@ -355,13 +359,13 @@ def targets_to_check(model: Predictor, table: Table, asked: list[str]) -> list[s
     present = [name for name in model.targets if table.find(name) and table.cells(name).notna().any()]
     if not present:
         raise InputError(
-            f"{table.source} has no lab values for {some(model.targets)}, which the model predicts. Its columns "
-            f"are {some(table.facts)}. Name them as in the training table, or add the lab's sheet with --join."
+            f"{table.source} has no lab values for {first_few(model.targets)}, which the model predicts. Its columns "
+            f"are {first_few(table.facts)}. Name them as in the training table, or add the lab's sheet with --join."
         )
     absent = [name for name in model.targets if name not in present]
     if absent:
         table.note(
-            f"{table.source} has no lab values for {some(absent)}, so the model is not checked for that target."
+            f"{table.source} has no lab values for {first_few(absent)}, so the model is not checked for that target."
         )
     return present
 
@@ -400,15 +404,15 @@ def independent_units(table: Table, group: str | None, targets: list[str]) -> tu
                 table.note(
                     f"The tests treat rows of one {name!r} as related, not independent. --group none turns that off."
                 )
-                labels = guessed_groups(table, name)
+                labels = read_groups_leniently(table, name)
                 break
     elif group.casefold() != "none":
         labels = group_names(table, table.column(group))
-    samples = Rows.of(table, [target_values(table, name) for name in targets]).samples(labels)
+    samples = RepeatFinder.from_table(table, [target_values(table, name) for name in targets]).samples(labels)
     note_repeats(table, samples)
     if labels is None:
-        return shown_names(table, samples), samples
-    labels = shared_by_scans(labels, samples)
+        return sample_display_names(table, samples), samples
+    labels = fill_labels_by_sample(labels, samples)
     codes = pd.factorize(labels)[0]
-    codes = linked_groups(np.where(codes < 0, len(codes) + samples, codes), samples)
-    return labels, pd.factorize(lowest(codes, samples))[0]
+    codes = merge_groups_sharing_samples(np.where(codes < 0, len(codes) + samples, codes), samples)
+    return labels, pd.factorize(lowest_label_per_unit(codes, samples))[0]

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.evaluation.held_out import HeldOut, held_out
-from hsinet.evaluation.splits import Member, refit
+from hsinet.evaluation.held_out import HeldOut, collect_held_out
+from hsinet.evaluation.splits import Member, refit_member
 from hsinet.evaluation.study import Study
 from hsinet.formats.bands import Bands, are_numbered
 from hsinet.numerics.arrays import centre_targets, even_slices
@@ -54,7 +54,7 @@ def validate_bands(
     """
     spectra = study.tasks[0].x
     x = as_tensor(spectra if len(columns) == spectra.shape[1] else spectra[:, columns])
-    members = [*study.folds, refit(study.folds)]
+    members = [*study.folds, refit_member(study.folds)]
     search = _NestedSearch(study, x)
     bands = study.tasks[0].task.bands[columns]
     even_columns = [_even_columns(bands.wavelengths, count + 1) for count in range(most)]
@@ -186,7 +186,7 @@ def _cross_validate_bands(
         predictions = torch.cat(
             [predict_from_bands(x, targets, train[part], penalty[part], chosen[part]) for part in batches]
         )
-        held += held_out([name], classes, targets.y.numpy(), study.folds, predictions.numpy())
+        held += collect_held_out([name], classes, targets.y.numpy(), study.folds, predictions.numpy())
     in_table = columns[chosen.numpy()]
     return BandSet(in_table[-1], in_table[:-1], held)
 

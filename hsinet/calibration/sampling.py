@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from hsinet.breeding.terms import group_labels, has_columns, headers
+from hsinet.breeding.terms import factor_headers, group_labels, has_columns
 from hsinet.data.columns import (
     assay_columns,
-    guessed_groups,
-    lenient_numbers,
+    read_groups_leniently,
     relatives_column,
     target_values,
+    to_numbers_or_nan,
 )
 from hsinet.data.copies import first_rows
 from hsinet.data.names import lab_names
-from hsinet.data.samples import Rows, complete_rows, group_names, note_repeats, shared_by_scans
+from hsinet.data.samples import RepeatFinder, complete_rows, fill_labels_by_sample, group_names, note_repeats
 from hsinet.data.spectrum_errors import find_faulty_spectra
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.join import is_blank
@@ -98,12 +98,12 @@ class SamplingGuide:
         Several columns that together name a group are joined by ``:``.
         """
         if asked is not None and asked.casefold() != "none":
-            return ":".join(headers(table, asked))
+            return ":".join(factor_headers(table, asked))
         if self.ranking is None:
             return None
         if asked is None:
             if self.column and has_columns(table, self.column):
-                return ":".join(headers(table, self.column))
+                return ":".join(factor_headers(table, self.column))
             family_column = relatives_column(table)
             if family_column:
                 return family_column
@@ -123,10 +123,10 @@ class SamplingGuide:
         assayed = ~table.facts[names].map(is_blank).to_numpy(bool).all(1)
         if assayed.any():
             table.note(
-                f"{assayed.sum():,} rows have a value in {some(names)}, so they count as assayed. If other columns "
-                "hold the lab values, name those with --target."
+                f"{assayed.sum():,} rows have a value in {first_few(names)}, so they count as assayed. If other "
+                "columns hold the lab values, name those with --target."
             )
-        return assayed, [lenient_numbers(table.facts[name]) for name in names]
+        return assayed, [to_numbers_or_nan(table.facts[name]) for name in names]
 
     def novelty(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's distance from the model's training spectra, and a mask of the training rows."""
@@ -135,7 +135,7 @@ class SamplingGuide:
         seen = np.ones(len(table), bool)
         for part in self.predictor.parts:
             check = part.input_check
-            x = check.admit(table, part.matching(table.bands, table.source))[0]
+            x = check.prepare_spectra(table, part.matching(table.bands, table.source))[0]
             distance = np.maximum(distance, check.distance(x))
             record = part.record
             if record:
@@ -157,12 +157,12 @@ class SamplingGuide:
         found = keys.isin(ranking.index)
         if not found.any():
             raise InputError(
-                f"{table.source} has none of the run's families: it has {some(groups.dropna().unique(), 3)}, and the "
-                f"run {some(self.ranking.index, 3)}. Name their column with --group."
+                f"{table.source} has none of the run's families: it has {first_few(groups.dropna().unique(), 3)}, "
+                f"and the run {first_few(self.ranking.index, 3)}. Name their column with --group."
             )
         unranked = groups[~found].dropna().unique()
         if len(unranked):
-            table.note(f"The run does not rank {some(unranked)}, so their rank is treated as unknown.")
+            table.note(f"The run does not rank {first_few(unranked)}, so their rank is treated as unknown.")
         rows = ranking.reindex(keys)
         chance = rows["chance_top"].to_numpy(float)
         priority = (chance * (1 - chance) + 1e-4) * (rows["index_upper"] - rows["index_lower"]).to_numpy(
@@ -232,8 +232,8 @@ def sample_pool(
     groups = None
     if column is not None:
         guessed = group is None and guide.ranking is None
-        groups = guessed_groups(table, column) if guessed else _named_groups(table, column)
-    codes = Rows.of(table, values).samples(groups)
+        groups = read_groups_leniently(table, column) if guessed else _named_groups(table, column)
+    codes = RepeatFinder.from_table(table, values).samples(groups)
     note_repeats(table, codes)
     first = first_rows(codes)
 
@@ -247,7 +247,7 @@ def sample_pool(
     group_codes = np.zeros(len(first), int)
     novelty = priority = None
     if groups is not None:
-        samples["group"] = shared_by_scans(groups, codes)[first]
+        samples["group"] = fill_labels_by_sample(groups, codes)[first]
         group_codes = pd.factorize(samples["group"], use_na_sentinel=False)[0]
     if guide.ranking is not None:
         samples["chance_top"], priority = guide.rank_uncertainty(table, samples["group"])

@@ -14,11 +14,11 @@ from scipy.interpolate import interp1d
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from hsinet.calibration.external import lab_unit_factor, other_unit
+from hsinet.calibration.external import describe_unit_factor, lab_unit_factor
 from hsinet.calibration.sampling import spectral_scores
-from hsinet.data.errors import SPECTRA, Outliers, action_for, screen_spectra, screen_values
+from hsinet.data.errors import SPECTRA, Outliers, outlier_action, screen_spectra, screen_values
 from hsinet.data.samples import group_names
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.evaluation.study import Samples, Study
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables import Table
@@ -139,7 +139,7 @@ def standards_from_pairs(
     new, old = _keep_shared_ids(new, replace(old, notes=new.notes))
     new = _screen_bands_in_use(new, parts.values(), outliers, paired=True)
     old = _screen_bands_in_use(old, parts.values(), outliers, paired=False)
-    keep_outliers = action_for(new, outliers, SPECTRA) == "keep"
+    keep_outliers = outlier_action(new, outliers, SPECTRA) == "keep"
     return {number: _paired_standards(part, new, old, keep_outliers) for number, part in parts.items()}
 
 
@@ -172,11 +172,11 @@ def standards_from_lab(
         other_cure = ", or their lab values with --join" if could_use_lab_values else ""
         raise InputError(
             f"The model cannot be corrected: {'; '.join(reasons)}. The model predicts "
-            f"{some(model.targets)}, and the table has {some(table.facts) or 'only bands'}. "
+            f"{first_few(model.targets)}, and the table has {first_few(table.facts) or 'only bands'}. "
             f"Add the old instrument's scans of these samples with --old{other_cure}."
         )
     if reasons:
-        table.note(f"The new model predicts only {some(usable)}: {'; '.join(reasons)}.")
+        table.note(f"The new model predicts only {first_few(usable)}: {'; '.join(reasons)}.")
     table = screen_values(table, usable, outliers)
     lab = pd.DataFrame({name: table.numbers(name) for name in usable})
     parts = _parts_with_targets(model, usable)
@@ -211,14 +211,14 @@ def _keep_shared_ids(new: Table, old: Table) -> tuple[Table, Table]:
     if shared < min(_MIN_STANDARDS, new_keys.nunique(), old_keys.nunique()) or not shared:
         raise InputError(
             f"The ids do not match: {new.source} and {old.source} have {shared or 'none'} in common. --new has "
-            f"{some(new_keys[~in_old].dropna().index.unique(), 3)}, and --old has "
-            f"{some(old_keys[~in_new].dropna().index.unique(), 3)}. Give a sample the same id in both, or name "
+            f"{first_few(new_keys[~in_old].dropna().index.unique(), 3)}, and --old has "
+            f"{first_few(old_keys[~in_new].dropna().index.unique(), 3)}. Give a sample the same id in both, or name "
             "a column that they share with --id."
         )
     if not in_old.all():
         unmatched = new_keys.index[~in_old].dropna().unique()
         new.note(
-            f"Left out {(~in_old).sum():,} new scans whose id is empty or not in {old.source}: {some(unmatched)}."
+            f"Left out {(~in_old).sum():,} new scans whose id is empty or not in {old.source}: {first_few(unmatched)}."
         )
     return new.take(in_old), old.take(in_new)
 
@@ -231,7 +231,7 @@ def _paired_standards(part: TaskModel, new: Table, old: Table, keep_outliers: bo
     """
     grid = Regridding.from_table(part.input_check, new, paired=True)
     new, x, rows = part.input_check.prepare_table(new, grid.matching)
-    old_x, old_rows = part.input_check.admit(old, part.matching(old.bands, old.source))
+    old_x, old_rows = part.input_check.prepare_spectra(old, part.matching(old.bands, old.source))
     means = pd.DataFrame(old_x).groupby(_id_keys(old).to_numpy()[old_rows]).mean()
     both = _id_keys(new).iloc[rows].isin(means.index).to_numpy()
     keys = _id_keys(new).iloc[rows[both]]
@@ -244,11 +244,13 @@ def _paired_standards(part: TaskModel, new: Table, old: Table, keep_outliers: bo
     if are_many_wrong(len(mispaired), keys.nunique()):
         raise InputError(
             f"The ids do not pair the same samples: for {len(mispaired)} of the {keys.nunique()} standards "
-            f"({some(mispaired)}), the scan in {new.source} is much more like another sample's scan in {old.source} "
-            "than like its own. Are the ids one row off, or in another order? Correct them."
+            f"({first_few(mispaired)}), the scan in {new.source} is much more like another sample's scan in "
+            f"{old.source} than like its own. Are the ids one row off, or in another order? Correct them."
         )
     if mispaired:
-        new.note(f"Left out the new scans of {some(mispaired)}: they look like other samples' old scans.")
+        new.note(
+            f"Left out the new scans of {first_few(mispaired)}: they look like other samples' old scans."
+        )
         keys = keys[~wrong]
         measured = measured[~wrong]
         _require_enough(keys.nunique(), f"{new.source} and {old.source} have", "that are correctly paired")
@@ -338,7 +340,7 @@ def _extend_record(
         assays=np.concatenate([part.record.assays, *assays]),
     )
     moved = replace(earlier, sketches=sketch_spectra(measured), other_bands=())
-    return moved.after(earlier, grid.bands, grid.old.bands[grid.old.used])
+    return moved.merge_with_earlier(earlier, grid.bands, grid.old.bands[grid.old.used])
 
 
 def _lab_standards(part: TaskModel, new: Table, lab: pd.DataFrame) -> Standards:
@@ -367,7 +369,7 @@ def _lab_standards(part: TaskModel, new: Table, lab: pd.DataFrame) -> Standards:
         if factor:
             source = new.joined.get(new.column(target), new.origin).source
             raise InputError(
-                f"The values of {target!r} in {source} {other_unit(factor)}, and transfer again."
+                f"The values of {target!r} in {source} {describe_unit_factor(factor)}, and transfer again."
             )
         assays.append(
             assay_digests(target, None if new.ids is None else new.ids[rows[known]], values[known, column])
@@ -383,7 +385,7 @@ def _id_keys(table: Table) -> pd.Series:
     if table.ids is None:
         raise InputError(
             f"{table.source} has no column named 'id', so its scans cannot be paired. Name the column of sample "
-            f"names with --id. It has {some(table.facts) or 'only bands'}."
+            f"names with --id. It has {first_few(table.facts) or 'only bands'}."
         )
     return pd.Series([name and label_key(name) for name in table.ids], table.ids, object)
 

@@ -10,11 +10,11 @@ from scipy.special import chdtri, ndtri
 
 from hsinet.calibration.standards import Standards, are_many_wrong
 from hsinet.calibration.transfer_methods import Correction, Method, Refit, available_methods
-from hsinet.errors import InputError, some
-from hsinet.evaluation.conformal import LEVELS
+from hsinet.errors import InputError, first_few
+from hsinet.evaluation.conformal import COVERAGE_LEVELS
 from hsinet.evaluation.domain import Domain
 from hsinet.evaluation.held_out import expected_error
-from hsinet.evaluation.splits import deal
+from hsinet.evaluation.splits import assign_folds
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.predictor import TaskModel
 from hsinet.numerics.arrays import principal_components
@@ -177,7 +177,7 @@ def transfer_task(
         if method is None or name in ("none", method):
             names.append(name)
             variants.append(variant)
-    folds = deal(standards.samples, _PAIRED_FOLDS if paired else _LAB_FOLDS, seed=0)
+    folds = assign_folds(standards.samples, _PAIRED_FOLDS if paired else _LAB_FOLDS, seed=0)
     with progress("Leaving standards out", len(variants) * (folds.max() + 1)) as advance:
         predictions = [
             _cross_validate_method(standards, folds, partial(variant, identity), advance)
@@ -204,8 +204,8 @@ def transfer_task(
             expected = expected_error(before)[0]
             margins[target] = _widened_margins(before, losses[best_variant[name]], paired)
             half_widths = (
-                float(np.interp(0.9, LEVELS, before)),
-                float(np.interp(0.9, LEVELS, margins[target])),
+                float(np.interp(0.9, COVERAGE_LEVELS, before)),
+                float(np.interp(0.9, COVERAGE_LEVELS, margins[target])),
             )
         outcomes.append(
             TargetOutcome(
@@ -235,7 +235,7 @@ def transfer_task(
         correction = variants[number](identity, np.ones(len(folds), bool))
         model = correction.to_model(standards, its_targets)
         its_margins = np.reshape(
-            [margins[target] for target in its_targets if target in margins], (-1, len(LEVELS))
+            [margins[target] for target in its_targets if target in margins], (-1, len(COVERAGE_LEVELS))
         )
         parts.append(TaskModel(part.settings, model, input_check, its_margins, record))
     return parts, outcomes
@@ -263,7 +263,7 @@ def _choose_method(losses: dict[str, np.ndarray]) -> str:
 
 
 def _widened_margins(before: np.ndarray, losses: np.ndarray, paired: bool) -> np.ndarray:
-    """Return the half-widths of the prediction intervals at ``LEVELS`` after a transfer.
+    """Return the half-widths of the prediction intervals at ``COVERAGE_LEVELS`` after a transfer.
 
     The standards are few, and the method was chosen on them, so their error is taken at its upper 80% confidence limit.
     For ``paired`` standards, that error is a difference between instruments, and is added to the model's own error in
@@ -275,7 +275,7 @@ def _widened_margins(before: np.ndarray, losses: np.ndarray, paired: bool) -> np
         paired: Whether the reference is the old instrument, and not the lab.
     """
     error = np.sqrt(losses.sum() / chdtri(len(losses), 0.8))
-    half_widths_of_error = error * ndtri((1 + LEVELS.clip(max=0.999)) / 2)
+    half_widths_of_error = error * ndtri((1 + COVERAGE_LEVELS.clip(max=0.999)) / 2)
     return np.hypot(before, half_widths_of_error) if paired else np.maximum(before, half_widths_of_error)
 
 
@@ -326,9 +326,7 @@ def _describe_lab_value_fault(outcome: TargetOutcome) -> str | None:
         )
     far = outcome.outlying_standards(least=max(3 * outcome.expected, outcome.spread))
     if are_many_wrong(len(far), outcome.standards):
-        return (
-            f"has {len(far)} of {outcome.standards} standards far from the line of the others ({some(far)})"
-        )
+        return f"has {len(far)} of {outcome.standards} standards far from the line of the others ({first_few(far)})"
     return None
 
 

@@ -11,7 +11,7 @@ from scipy import sparse
 from hsinet.calibration.standards import Standards
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples
-from hsinet.inference.corrected import Corrected
+from hsinet.inference.corrected import CorrectedModel
 from hsinet.solvers.model import TorchModel
 from hsinet.training.cross_validation import refuse_diverged
 from hsinet.training.dispatch import Dispatcher
@@ -30,24 +30,24 @@ _MAX_DOUBLED_ROWS = 2000
 class Correction:
     """A fitted correction for a new instrument. It predicts ``model(x @ matrix + offset) * slope + bias``."""
 
-    model: TorchModel | Corrected
+    model: TorchModel | CorrectedModel
     matrix: sparse.csr_array  # (new bands, model's bands)
     offset: np.ndarray  # (model's bands,)
     slope: np.ndarray  # (outputs,)
     bias: np.ndarray  # (outputs,)
 
     @classmethod
-    def identity(cls, model: TorchModel | Corrected, standards: Standards) -> "Correction":
+    def identity(cls, model: TorchModel | CorrectedModel, standards: Standards) -> "Correction":
         """Return the correction that only resamples the new instrument's spectra to the model's bands."""
         zeros = np.zeros(model.task.outputs)
         return cls(model, standards.grid.matrix, np.zeros(len(model.task.bands)), zeros + 1, zeros)
 
-    def to_model(self, standards: Standards, targets: tuple[str, ...]) -> Corrected:
+    def to_model(self, standards: Standards, targets: tuple[str, ...]) -> CorrectedModel:
         """Return the corrected model as a torch module that predicts ``targets``."""
         task = self.model.task
         kept = np.full(task.outputs, True) if task.classes else [task.targets.index(name) for name in targets]
         vectors = {"offset": self.offset, "slope": self.slope[kept], "bias": self.bias[kept]}
-        return Corrected.from_matrix(self.model, standards.grid.bands, targets, self.matrix, **vectors)
+        return CorrectedModel.from_matrix(self.model, standards.grid.bands, targets, self.matrix, **vectors)
 
 
 #: A function that fits a correction, given the identity correction and a mask of the standards' rows to fit on.

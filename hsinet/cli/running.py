@@ -29,9 +29,9 @@ def run_and_show(command: str, out: Path | None, **given: Any) -> None:
 
 def print_answer(answer: Sequence[str], sep: str = "\n") -> None:
     """Print the opening paragraphs of a report, with a yes, no or caution mark before each verdict."""
-    from hsinet.report.page import with_marks
+    from hsinet.report.page import terminal_paragraphs
 
-    print(*with_marks(answer, sys.stdout.encoding), sep=sep)
+    print(*terminal_paragraphs(answer, sys.stdout.encoding), sep=sep)
 
 
 def new_run_path(command: str) -> Path:

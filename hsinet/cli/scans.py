@@ -8,7 +8,7 @@ from typer import Argument, Option, Typer
 import hsinet
 from hsinet.cli import flags
 from hsinet.cli.flags import flag, split_files_and_settings, with_flags
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.progress import command_line
 
 app = Typer()
@@ -58,7 +58,7 @@ def extract(
     if not files:
         raise InputError("Name at least one scan, or a folder of them.")
     result = hsinet.extract(files, out=out, overrides=overrides, **given)
-    print(f"Wrote {some(result.maps or [out])}.")
+    print(f"Wrote {first_few(result.maps or [out])}.")
     if result.contact_sheet and given["plots"]:
         print(f"Check the plots in {result.contact_sheet}.")
     elif result.contact_sheet:

@@ -6,6 +6,6 @@ from typing import Any
 import hsinet
 
 
-def model_of(run: Any, config_dir: Path | str | None) -> Any:
+def get_model(run: Any, config_dir: Path | str | None) -> Any:
     """Return the model of a run folder or of a command's result. A loaded model is returned unchanged."""
     return hsinet.load(run, config_dir) if isinstance(run, str | Path) else getattr(run, "model", run)

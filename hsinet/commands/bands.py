@@ -12,9 +12,9 @@ import pandas as pd
 from hsinet.building import Config
 from hsinet.calibration.few_bands import BandSet, validate_bands
 from hsinet.config import as_list
-from hsinet.config.compose import key_of, refuse_idle, settings
+from hsinet.config.compose import compose_settings, key_of, refuse_idle
 from hsinet.config.study import StudyInput, bands_in_use
-from hsinet.errors import InputError, number, some, whole
+from hsinet.errors import InputError, check_integer, check_number, first_few
 from hsinet.evaluation.held_out import HeldOut, prediction_rows, sample_columns
 from hsinet.evaluation.importance import band_columns
 from hsinet.evaluation.study import Study
@@ -22,13 +22,13 @@ from hsinet.evaluation.within import Batches
 from hsinet.formats.bands import Bands
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
-from hsinet.idle import Use
-from hsinet.report.bands import CHOSEN, EVEN, FULL, bands_page, decision, score_table
+from hsinet.idle import ConfigContext
+from hsinet.report.bands import CHOSEN, EVEN, FULL, bands_answer, bands_page, score_table
 from hsinet.report.grades import Skill
 from hsinet.report.page import HasPage, Page
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import run_folder
-from hsinet.training.cross_validation import validate
+from hsinet.training.cross_validation import cross_validate
 
 MOST_BANDS = 32  # the limit on -n
 _ENOUGH_ERROR_RATIO = 1.05  # a number of bands is enough if its RMSE is within 5% of the best number's
@@ -105,7 +105,9 @@ class BandSelection(HasPage):
 
     def keep(self, count: int | None = None) -> str:
         """Return the ``preprocess.keep`` setting that limits ``train`` to the best ``count`` bands (default ``n``)."""
-        columns = self.chosen[whole("count", count or len(self.chosen), most=len(self.chosen)) - 1].columns
+        columns = self.chosen[
+            check_integer("count", count or len(self.chosen), most=len(self.chosen)) - 1
+        ].columns
         wavelengths = [str(nm).removesuffix(".0") for nm in self._all_bands.wavelengths[columns].tolist()]
         ranges = [f"[{nm},{nm}]" for nm in dict.fromkeys(wavelengths)]
         return f"preprocess.keep=[{','.join(ranges)}]"
@@ -129,7 +131,7 @@ class BandSelection(HasPage):
             for held in advised.held_out
         ]
         enough = self._all_bands[advised.columns]
-        return decision(self.scores, enough, skills, self.keep(self.enough), self.study.group_column)
+        return bands_answer(self.scores, enough, skills, self.keep(self.enough), self.study.group_column)
 
     def summary(self) -> pd.DataFrame:
         """Return the main score for each number of bands, beside that of evenly spaced bands and of all bands."""
@@ -151,7 +153,7 @@ class BandSelection(HasPage):
     @cached_property
     def _batches(self) -> dict[str, Batches]:
         """By target, the columns such as date or site that predict it without any spectrum."""
-        return Batches.of(self.study, self.full)
+        return Batches.find_by_target(self.study, self.full)
 
     def _results(self) -> list[tuple[str, int, np.ndarray, Sequence[HeldOut]]]:
         """List each set of bands as (method, number of bands, their columns, held-out predictions by target)."""
@@ -205,14 +207,14 @@ def bands(
         >>> len(bands(table, "lignin", 3, group="family").bands)
         3
     """
-    n = whole("-n", n, most=MOST_BANDS)
+    n = check_integer("-n", n, most=MOST_BANDS)
     _refuse_preprocessing(overrides)
-    config = settings("bands", overrides, config_dir)
-    spacing = number("spacing", config["spacing"])
+    config = compose_settings("bands", overrides, config_dir)
+    spacing = check_number("spacing", config["spacing"])
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
     with run_folder(out, overwrite) as folder:
         study = given.read(config)
-        refuse_idle(overrides, [Use("bands", config, given.flags, study.tasks)])
+        refuse_idle(overrides, [ConfigContext("bands", config, given.flags, study.tasks)])
         _refuse_different_bands(study)
         full = _validate_full_spectrum(config, study)
         columns = np.flatnonzero(bands_in_use([config], study.tasks[0].task.bands))
@@ -245,8 +247,8 @@ def _refuse_different_bands(study: Study) -> None:
     for task in (samples.task for samples in study.tasks[1:]):
         if task.bands.headers != first.bands.headers:
             raise InputError(
-                f"{some(first.targets)} and {some(task.targets)} are predicted from different tissues, so they "
-                "cannot share bands. Run bands for each, or add data.own_tissue=false."
+                f"{first_few(first.targets)} and {first_few(task.targets)} are predicted from different tissues, "
+                "so they cannot share bands. Run bands for each, or add data.own_tissue=false."
             )
 
 
@@ -254,7 +256,7 @@ def _validate_full_spectrum(config: Config, study: Study) -> list[HeldOut]:
     """Return each target's held-out predictions from all bands: by tuned PLS, or by LDA for classes."""
     held = []
     for samples in study.tasks:
-        reference = settings("train", ["model=lda" if samples.task.classes else "model=pls"])
+        reference = compose_settings("train", ["model=lda" if samples.task.classes else "model=pls"])
         reference["preprocess"] |= config["preprocess"]
-        held += validate(reference, replace(study, tasks=[samples]))[0].held_out
+        held += cross_validate(reference, replace(study, tasks=[samples]))[0].held_out
     return held

@@ -13,20 +13,20 @@ import pandas as pd
 from hsinet.commands.suite import Suite, run_suite
 from hsinet.commands.train import Run
 from hsinet.config.given_modules import ModelChoice, register_models
-from hsinet.config.space import FairSpace, model_names, suitable_models, summarise_names, treatment_name
+from hsinet.config.space import BenchmarkSpace, model_names, suitable_models, summarise_names, treatment_name
 from hsinet.config.study import StudyInput, band_choices
 from hsinet.config.suite import suite_plan
 from hsinet.errors import InputError
-from hsinet.evaluation.comparison import compare
+from hsinet.evaluation.comparison import compare_models
 from hsinet.evaluation.held_out import HeldOut
-from hsinet.evaluation.within import within_batches
+from hsinet.evaluation.within import subtract_batch_means
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
 from hsinet.inference.predictor import Predictor
-from hsinet.inference.saving import saved_predictor
+from hsinet.inference.saving import serialise_predictor
 from hsinet.report.grades import Skill
 from hsinet.report.leaderboard import leaderboard_answer, leaderboard_page, leaderboard_table
-from hsinet.report.page import Page, listed
+from hsinet.report.page import Page, join_names
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 from hsinet.tuning.nested import Tuned, Tuning
@@ -45,7 +45,7 @@ class Benchmark(Run):
 
     @cached_property
     def leaderboard(self) -> pd.DataFrame:
-        """A table with one row for each target and model: see :func:`hsinet.evaluation.comparison.compare`."""
+        """A table with one row for each target and model: see :func:`hsinet.evaluation.comparison.compare_models`."""
         held = {name: self.held_out(name) for name in self.models}
         boards = [
             self._rank_on_target(dict(zip(held, target, strict=True)))
@@ -72,16 +72,16 @@ class Benchmark(Run):
         all rows.
         """
         settings = self.study.groups, self.config["benchmark"]["reference"], self.config["seed"]
-        board = compare(models, *settings)
+        board = compare_models(models, *settings)
         batches = self.batches[board["target"][0]]
         if not batches.names:
             return board
         within = {name: batches.within(held) for name, held in models.items()}
-        ranked = compare(within, *settings)
+        ranked = compare_models(within, *settings)
         overall = ["metric", "score", "lower", "upper"]
         ranked[overall] = board.set_index("model").loc[ranked["model"], overall].reset_index(drop=True)
         r2 = [within[name].scores()["r2"] for name in ranked["model"]]
-        return ranked.assign(within=listed(batches.names), r2_within=r2)
+        return ranked.assign(within=join_names(batches.names), r2_within=r2)
 
     @cached_property
     def trials(self) -> pd.DataFrame:
@@ -134,7 +134,7 @@ class Benchmark(Run):
         """Fill the run folder, and save every model under ``models/``."""
         (folder.path / "models").mkdir()
         for name in self.models:
-            saved_predictor(self.predictor(name)).write(folder.path / "models" / name)
+            serialise_predictor(self.predictor(name)).write(folder.path / "models" / name)
         super().write(folder, command, given, **flags)
 
     @property
@@ -202,7 +202,7 @@ def benchmark(
         ['kernel_ridge', 'pls']
     """
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
-    space = FairSpace(overrides, config_dir)
+    space = BenchmarkSpace(overrides, config_dir)
     named = [*register_models(model, config_dir), *filter(None, space.models)]
     if suite is not None or seeds is not None or space.seeds:
         plan = suite_plan(suite, given, named, overrides, seeds, config_dir)
@@ -220,7 +220,7 @@ def benchmark(
         )
         journal = until_published.enter_context(tuning.journal(out, given.flags))
         results = dict(zip(names, tuning.run(journal, folder.logs if folder else None), strict=True))
-        order = rank_models(results, study.table.note, journal, partial(within_batches, study))
+        order = rank_models(results, study.table.note, journal, partial(subtract_batch_means, study))
         tuned = {name: result for name, result in results.items() if result}
         chosen = {
             name: {key: tuned[name].winner.config[key] for key in ("model", "preprocess")} for name in order

@@ -8,18 +8,18 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from hsinet.breeding.analysis import AnalysisSettings, TrialAnalysis
-from hsinet.breeding.from_table import trial_of
-from hsinet.breeding.terms import Terms, headers
+from hsinet.breeding.from_table import build_trial
+from hsinet.breeding.terms import Terms, factor_headers
 from hsinet.building import Config
 from hsinet.config import as_list
-from hsinet.config.compose import refuse_idle, settings
-from hsinet.data.columns import with_yes_or_no_as_numbers
+from hsinet.config.compose import compose_settings, refuse_idle
+from hsinet.data.columns import encode_binary_traits
 from hsinet.data.errors import screen_values
-from hsinet.errors import one_of
+from hsinet.errors import check_choice
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
-from hsinet.idle import IdleRule, Use
+from hsinet.idle import ConfigContext, IdleRule
 from hsinet.progress import log
 from hsinet.report.blup import blup_answer, blup_page, sites_answer
 from hsinet.report.page import HasPage, Page
@@ -162,9 +162,9 @@ def blup(
         >>> blup(trees, "height", "family").components.var_group.round(2).tolist()
         [3.67]
     """
-    config = settings("blup", overrides, config_dir)
+    config = compose_settings("blup", overrides, config_dir)
     analysis = analysis_settings(config)
-    one_of("unit", analysis.unit, ("auto", "parents", "crosses"))
+    check_choice("unit", analysis.unit, ("auto", "parents", "crosses"))
     given = TableInput(table, id, join, sheet, where, encoding)
     terms = trial_terms(
         config, group, block, site=site, fixed=fixed, covariate=covariate, random=random, population=population,
@@ -173,13 +173,13 @@ def blup(
     )  # fmt: skip
 
     def fit(rows: Table) -> BlupResult:
-        return BlupResult.fit(trial_of(rows, as_list(target), terms), rows, analysis)
+        return BlupResult.fit(build_trial(rows, as_list(target), terms), rows, analysis)
 
     with run_folder(out, overwrite) as run:
         rows = given.read(lab_only=as_list(target))
-        result = fit(screen_trial(rows, as_list(target), terms, config, fit, change_of_analysis))
+        result = fit(screen_trial(rows, as_list(target), terms, config, fit, describe_analysis_change))
         facts = trial_facts(result) | {"spectra": False, "several_traits": len(as_list(target)) > 1}
-        refuse_idle(overrides, [Use("blup", config, facts, rules=TRIAL_RULES)])
+        refuse_idle(overrides, [ConfigContext("blup", config, facts, rules=TRIAL_RULES)])
         if run:
             run.write_tables(result.tables())
             result.page().write(run.path / "report.html")
@@ -196,7 +196,9 @@ def analysis_settings(config: Config) -> AnalysisSettings:
 
 def trial_terms(config: Config, group: str | None, block: str | Sequence[str] | None, **flags: Any) -> Terms:
     """Build the mixed model's terms from a command's design ``flags`` and the settings in its ``config``."""
-    return Terms.of(group, block, **flags, plots=config["plots"], rows_and_columns=config["rows_and_columns"])
+    return Terms.from_flags(
+        group, block, **flags, plots=config["plots"], rows_and_columns=config["rows_and_columns"]
+    )
 
 
 def trial_facts(analysis: TrialAnalysis) -> dict[str, object]:
@@ -210,7 +212,7 @@ def trial_facts(analysis: TrialAnalysis) -> dict[str, object]:
         "block": trial.terms.block,
         "several_traits": len(trial.traits) > 1,
         "sites": len(trial.model.sites) > 1,
-        "field": trial.factors.of_flags("row", "column"),
+        "field": trial.factors.columns_for("row", "column"),
         "crosses": trial.terms.parent,
     }
 
@@ -248,16 +250,16 @@ def screen_trial(
         finally:
             log.disabled = was_disabled
 
-    rows = with_yes_or_no_as_numbers(rows, columns)
-    places = [header for name in (*terms.places, *terms.fixed) for header in headers(rows, name)]
-    group = headers(rows, terms.group)
+    rows = encode_binary_traits(rows, columns)
+    places = [header for name in (*terms.places, *terms.fixed) for header in factor_headers(rows, name)]
+    group = factor_headers(rows, terms.group)
     calibrates = calibrates and len(rows.bands) > 0
     return screen_values(
         rows, columns, config["outliers"], group, places, influence, calibrates, terms.covariate
     )
 
 
-def change_of_analysis(given: TrialAnalysis, without: TrialAnalysis) -> str | None:
+def describe_analysis_change(given: TrialAnalysis, without: TrialAnalysis) -> str | None:
     """Describe the first important difference between the analyses with (``given``) and ``without`` suspect values.
 
     Important is a change of h² by over 0.02 and over 10%, or of a BLUP by over its standard error. Returns None if

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.inference.exporting import INPUT, OUTPUT, TrainedModel, onnx_graph
 from hsinet.inference.predictor import Predictor
 from hsinet.inference.spec import MODEL_KINDS
@@ -45,7 +45,7 @@ class Exported:
         shapes = (
             f"The file takes {INPUT!r}, float32 of shape (rows, {len(self.bands)}): "
             f"{self.bands[0]} to {self.bands[-1]}.\n"
-            f"It gives {OUTPUT!r}, of shape (rows, {len(self.outputs)}): {some(self.outputs)}."
+            f"It gives {OUTPUT!r}, of shape (rows, {len(self.outputs)}): {first_few(self.outputs)}."
         )
         if self.difference is None:
             return f"{shapes}\nIt was not checked against predict, since onnxruntime is not installed."

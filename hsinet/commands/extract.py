@@ -10,11 +10,11 @@ from typing import Any
 import pandas as pd
 
 from hsinet.config.scans import File, ScanFlags, model_extraction
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.extraction.batch import Extraction, choose_centroids, result_settings
 from hsinet.extraction.method import build_scan_method
 from hsinet.extraction.table import WAITING, Extracted
-from hsinet.formats.atomic import checksum, claim, destination, naming
+from hsinet.formats.atomic import checksum, lock_output, name_file_in_disk_errors, resolve_output_path
 from hsinet.formats.scan_files import IdPattern
 from hsinet.formats.stored.extract_record import Record, ScanRows, read_record, record_folder
 from hsinet.formats.stored.saved_model import FRAME_KEY, ScanMethod
@@ -77,8 +77,8 @@ def extract(
                 f"--id-pattern is for tables, but --out {out} asks for maps. Leave out --id-pattern."
             )
         return Extracted(pd.DataFrame(), maps=_write_index_maps(sources, flags, out, overwrite))
-    table = None if out is None else destination(out)
-    if table and table.is_file() and not overwrite and not flags.names_roi:
+    table = None if out is None else resolve_output_path(out)
+    if table and table.is_file() and not overwrite and not flags.is_roi_chosen:
         flags = _keep_earlier_whole_roi(flags, table)
     settings, record = flags.plan(sources)
     if id_pattern is not None:
@@ -90,8 +90,8 @@ def extract(
         if table:
             check_suffix(table)
             table.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(naming(table))
-            stack.enter_context(claim(table))
+            stack.enter_context(name_file_in_disk_errors(table))
+            stack.enter_context(lock_output(table))
             earlier = read_record(table)
             if table.exists():
                 _check_replaceable(table, record, earlier, overwrite)
@@ -118,10 +118,10 @@ def _write_index_maps(scans: Sequence[File], flags: ScanFlags, out: File, overwr
     extraction = Extraction(settings, record, None)
     if extraction.has_centroids:
         choose_centroids(extraction, flags.centroids)
-    return write_maps(None, extraction, list(record.sources), record.notes, some(scans), out, overwrite)
+    return write_maps(None, extraction, list(record.sources), record.notes, first_few(scans), out, overwrite)
 
 
-def scans_table(
+def extract_for_model(
     model: Any, scans: Sequence[File], flags: ScanFlags, given: TableInput, cure: str = ""
 ) -> tuple[Table, Extracted]:
     """Extract scans in the way that a saved model's training scans were, for that model to predict.
@@ -163,7 +163,7 @@ def table_with_shares(
     file = Path(source).resolve()
     if read_record(file) is None:
         return table
-    with claim(file):
+    with lock_output(file):
         extraction = _reopen_unedited(source, config_dir)
     return _table_for_model(model, extraction, extraction.current_table(), given, str(source))
 
@@ -204,7 +204,7 @@ def scans_to_map(model: Any, source: File, flags: ScanFlags) -> tuple[Extraction
             f"{source} is mapped as it was extracted, with the same references, masks and settings. "
             "Leave out those flags and settings, or give the scans instead of the table."
         )
-    with claim(Path(source).resolve()):
+    with lock_output(Path(source).resolve()):
         extraction = _reopen_unedited(source, flags.config_dir)
     return extraction, list(extraction.scans), []
 
@@ -247,7 +247,7 @@ def _check_replaceable(table: Path, record: Record, earlier: Record | None, over
     if result_settings(earlier) != result_settings(record):
         reason = "was made with other settings"
     elif gone:
-        reason = f"holds scans that are not named now ({some(gone)})"
+        reason = f"holds scans that are not named now ({first_few(gone)})"
     else:
         return
     raise InputError(f"{table} exists and {reason}. Choose another --out, or add --overwrite.")

@@ -11,8 +11,8 @@ import pandas as pd
 
 from hsinet.data.columns import has_decimals
 from hsinet.data.names import lab_names
-from hsinet.errors import InputError, some
-from hsinet.evaluation.inspection import UNLIKE, Overview, summarise_spectra
+from hsinet.errors import InputError, first_few
+from hsinet.evaluation.inspection import UNLIKE, SpectraSummary, summarise_spectra
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
@@ -32,7 +32,7 @@ class Inspection(HasPage):
 
     table: Table
     grouping: Grouping
-    overviews: list[Overview]  # one for each tissue
+    overviews: list[SpectraSummary]  # one for each tissue
     folder: Path | None = None
 
     def __repr__(self) -> str:
@@ -191,7 +191,7 @@ def inspect(
         for overview in overviews:
             if overview.dropped_bands:
                 scans.note(
-                    f"These bands are left out, as many scans lack them: {some(overview.dropped_bands)}."
+                    f"These bands are left out, as many scans lack them: {first_few(overview.dropped_bands)}."
                 )
         inspection = Inspection(scans, grouping, overviews, Path(out) if out else None)
         if folder:

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.commands import model_of
+from hsinet.commands import get_model
 from hsinet.config import as_list
 from hsinet.data.names import name_columns, sample_names
-from hsinet.errors import InputError, number
+from hsinet.errors import InputError, check_number
 from hsinet.formats.scan_files import TABLE_SUFFIXES
 from hsinet.formats.spectrometers import is_text_spectrum
 from hsinet.formats.tables import Table, write_table
@@ -122,7 +122,7 @@ def predict(
         raise InputError("Name the tables or scans to predict from, or else a folder with --watch.")
     if watch is None and (show or stop):
         raise InputError("The arguments show and stop are for watch. Add watch, or leave them out.")
-    model = model_of(run, config_dir)
+    model = get_model(run, config_dir)
     model, overrides = _move_to_device(model, as_list(overrides))
     given = TableInput(None, id, join, sheet, where, encoding)
     scan_files = {"white": white, "dark": dark, "mask": mask, "centroids": centroids, "plots": plots}
@@ -155,10 +155,10 @@ def predict(
         check_suffix(out)
         output = Output(out, "predict", overwrite, [*sources, *given.sources, centroids])
     if not any(is_table):
-        from hsinet.commands.extract import scans_table
+        from hsinet.commands.extract import extract_for_model
         from hsinet.config.scans import ScanFlags
 
-        scanned, extracted = scans_table(model, sources, ScanFlags(**scan_flags), given)
+        scanned, extracted = extract_for_model(model, sources, ScanFlags(**scan_flags), given)
         result = Predicted(pd.DataFrame(), extracted.notes, extracted.failures)
         tables = [scanned]
     elif all(is_table) and not overrides:
@@ -208,7 +208,7 @@ def _watch_folder(
     if out is None:
         raise InputError("--watch needs a file for its results. Add --out results.csv.")
     if flags["level"] is not None:
-        number("--level", flags["level"], least=0.5, below=1)
+        check_number("--level", flags["level"], least=0.5, below=1)
     files = [Path(file) for file in inputs if isinstance(file, str | Path)]
     for file in files:
         if not file.exists():
@@ -227,14 +227,14 @@ def _move_to_device(model: Any, overrides: list[str]) -> tuple[Any, list[str]]:
     wanted = [setting for setting in overrides if str(setting).startswith(_ACCELERATOR)]
     if not wanted:
         return model, overrides
-    from hsinet.training.settings import device_of
+    from hsinet.training.settings import resolve_device
 
     if not isinstance(model, Predictor):
         raise InputError(
             f"{wanted[-1]} has no effect: a run of select ranks families on the CPU. Leave it out."
         )
     others = [setting for setting in overrides if setting not in wanted]
-    return model.to(device_of(wanted[-1].removeprefix(_ACCELERATOR))), others
+    return model.to(resolve_device(wanted[-1].removeprefix(_ACCELERATOR))), others
 
 
 def _is_table(source: Source) -> bool:
@@ -254,10 +254,10 @@ def _read_tables(
     file_encodings([*sources, *given.sources[1:]], given.encoding)  # checks --encoding against all the files
     tables = [replace(given, table=source).read(copy=False) for source in sources]
     if model.scan_method:
-        from hsinet.extraction.method import method_behind, note_other_region
+        from hsinet.extraction.method import find_scan_method, note_other_region
 
         for source, table in zip(sources, tables, strict=True):
-            note_other_region(model.scan_method, method_behind([source], table), table)
+            note_other_region(model.scan_method, find_scan_method([source], table), table)
     if model.scan_method and model.scan_method.pixels:
         from hsinet.commands.extract import table_with_shares
 

@@ -11,15 +11,15 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from hsinet.building import dotted
+from hsinet.building import flatten_config
 from hsinet.config import as_list
 from hsinet.config.compose import key_of
 from hsinet.config.recorded import MACHINE_SECTIONS, RecordedRun
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.atomic import checksum
-from hsinet.idle import repeating
+from hsinet.idle import allow_idle_settings
 from hsinet.progress import log
-from hsinet.report.page import Mark, Verdict, listed
+from hsinet.report.page import Mark, Verdict, join_names
 from hsinet.runs.call import INIT_FROM, TRAINING_ROWS_ERROR, input_checksum
 
 _ROUNDING = 1e-6  # differences below this share of a column's largest value are rounding errors
@@ -119,7 +119,7 @@ def rerun(
     recorded_keys = set(map(key_of, called.get("overrides", ()))) - typed_keys
     with ExitStack() as stack:
         folder = Path(out or Path(stack.enter_context(TemporaryDirectory()), "run"))
-        with repeating(recorded_keys):
+        with allow_idle_settings(recorded_keys):
             result = first.command(**called, out=folder, overwrite=overwrite)
         second = RecordedRun.read(folder)
         differences = _different_tables(first.folder, folder)
@@ -195,12 +195,12 @@ def _changed_code(first: RecordedRun, second: RecordedRun) -> list[str]:
             "The first run is from an older hsinet that kept no record of your code, so it was not compared."
         ]
     changed = [name for name in new if name in old and old[name] != new[name]]
-    return [f"Your code has changed since the first run: {some(changed)}."] if changed else []
+    return [f"Your code has changed since the first run: {first_few(changed)}."] if changed else []
 
 
 def _changed_method(first: RecordedRun, second: RecordedRun, typed_keys: set[str]) -> list[str]:
     """Return sentences on other possible causes of different results: settings, library versions, the device."""
-    old, new = (dict(dotted(run.config())) for run in (first, second))
+    old, new = (dict(flatten_config(run.config())) for run in (first, second))
     settings = [
         key
         for key in new
@@ -208,14 +208,14 @@ def _changed_method(first: RecordedRun, second: RecordedRun, typed_keys: set[str
         if not key.endswith("_target_") and key.partition(".")[0] not in MACHINE_SECTIONS
         if key != INIT_FROM or key in typed_keys  # the same file has another path from another folder
     ]
-    changes = [f"These settings have other values now: {some(settings)}."] if settings else []
+    changes = [f"These settings have other values now: {first_few(settings)}."] if settings else []
     old, new = (
         run.provenance["versions"] | {"the device": run.provenance["device"]} for run in (first, second)
     )
     others = [
         f"{name} was {old[name]} and is {new[name]}" for name in new if old.get(name, new[name]) != new[name]
     ]
-    changes += [f"In the software, {listed(others)}."] if others else []
+    changes += [f"In the software, {join_names(others)}."] if others else []
     if not first.call:
         changes.append(
             "The first run is from an older hsinet that did not record the call, so some settings may differ."
@@ -223,7 +223,7 @@ def _changed_method(first: RecordedRun, second: RecordedRun, typed_keys: set[str
     in_memory = second.call["in_memory"]
     if in_memory:
         changes.append(
-            f"These arguments were passed as Python objects, and may have changed: {listed(in_memory)}."
+            f"These arguments were passed as Python objects, and may have changed: {join_names(in_memory)}."
         )
     return changes
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from hsinet import progress
 from hsinet.commands.extract import open_extraction
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.extraction.review_session import ReviewSession
-from hsinet.formats.atomic import claim
+from hsinet.formats.atomic import lock_output
 from hsinet.formats.stored.corrections import VERDICTS
 from hsinet.imaging.review.server import ReviewServer
 
@@ -45,7 +45,7 @@ def review(
         config_dir: The configs of your own ROI class, if the table was made with one. Giving it allows that
             class to run.
     """
-    with serving(file, port, config_dir) as server, suppress(KeyboardInterrupt):
+    with serve_review(file, port, config_dir) as server, suppress(KeyboardInterrupt):
         print(f"Review the masks at {server.url}\nPress Finish there, or Ctrl-C here, to stop.", flush=True)
         if browser:
             threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
@@ -56,20 +56,22 @@ def review(
     counts = Counter(verdicts.values())
     note = f"{file} is up to date: {', '.join(f'{counts[verdict]} {verdict}' for verdict in VERDICTS)}."
     if waiting := [scan["name"] for scan in scans if scan["waits"]]:
-        note += f" These scans have no spectra until they are reviewed: {some(waiting)}."
+        note += f" These scans have no spectra until they are reviewed: {first_few(waiting)}."
     progress.log.info(note)
     return Reviewed(verdicts, [note])
 
 
 @contextmanager
-def serving(file: Path | str, port: int = 0, config_dir: Path | str | None = None) -> Iterator[ReviewServer]:
+def serve_review(
+    file: Path | str, port: int = 0, config_dir: Path | str | None = None
+) -> Iterator[ReviewServer]:
     """Serve a table's review page on a background thread, and yield the server. The table is locked meanwhile."""
     if not Path(file).is_file():
         raise InputError(
             f"There is no table {file}. Run hsinet extract first, and name the file that it wrote."
         )
     table = Path(file).resolve()
-    with claim(table):
+    with lock_output(table):
         session = ReviewSession(open_extraction(table, config_dir), table)
         with ReviewServer(session, port) as server:
             threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()

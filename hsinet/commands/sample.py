@@ -15,10 +15,10 @@ from hsinet.calibration.sampling import (
     sample_pool,
     usable_scans,
 )
-from hsinet.commands import model_of
+from hsinet.commands import get_model
 from hsinet.config import as_list
 from hsinet.data.columns import relatives_column
-from hsinet.errors import InputError, some, whole
+from hsinet.errors import InputError, check_integer, first_few
 from hsinet.formats.tables import write_table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
@@ -86,7 +86,7 @@ def sample(
         >>> sample(table, 6).picks["group"].nunique()
         6
     """
-    count = whole("-n", n, most=MOST_PICKS)
+    count = check_integer("-n", n, most=MOST_PICKS)
     given = TableInput(table, id, join, sheet, where, encoding)
     output = None
     if out is not None:
@@ -106,7 +106,7 @@ def sample(
     if len(isolated):
         scans.note(
             "These samples were not picked, because their spectra are unlike any other. Check their scans: "
-            f"{some(samples['id'].iloc[isolated])}."
+            f"{first_few(samples['id'].iloc[isolated])}."
         )
     repeated = np.count_nonzero(pool.assayed[picked])
     if repeated:
@@ -139,7 +139,7 @@ def _read_guide(run: Any, config_dir: Path | str | None) -> SamplingGuide:
         )
     from hsinet.inference.predictor import Predictor
 
-    model = model_of(run, config_dir)
+    model = get_model(run, config_dir)
     if not isinstance(model, Predictor):
         raise InputError(
             "This model of select comes without its ranking.csv. Give --model the whole run folder."

@@ -11,7 +11,7 @@ import pandas as pd
 
 from hsinet.breeding.analysis import AnalysisSettings
 from hsinet.breeding.elimination import TooLarge
-from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.from_table import build_trial
 from hsinet.breeding.terms import Terms, groups_of_rows
 from hsinet.breeding.trial import Trial
 from hsinet.building import Config, build
@@ -19,25 +19,25 @@ from hsinet.commands.blup import (
     TRIAL_RULES,
     BlupResult,
     analysis_settings,
-    change_of_analysis,
+    describe_analysis_change,
     screen_trial,
     trial_facts,
     trial_terms,
 )
 from hsinet.config import as_list
-from hsinet.config.base_learners import library_of
-from hsinet.config.compose import refuse_idle, settings
-from hsinet.data.columns import with_yes_or_no_as_numbers
+from hsinet.config.base_learners import build_library
+from hsinet.config.compose import compose_settings, refuse_idle
+from hsinet.data.columns import encode_binary_traits
 from hsinet.data.errors import screen_spectra
-from hsinet.errors import InputError, number, one_of, some, suggest
+from hsinet.errors import InputError, check_choice, check_number, first_few, suggest_choice
 from hsinet.evaluation.splits import Member
-from hsinet.extraction.method import method_behind
-from hsinet.formats.bands import empty_tissues, tissue_of
+from hsinet.extraction.method import find_scan_method
+from hsinet.formats.bands import empty_tissues, tissue_of_target
 from hsinet.formats.stored.saved_model import ScanMethod
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
-from hsinet.idle import IdleRule, Use
+from hsinet.idle import ConfigContext, IdleRule
 from hsinet.report.page import HasPage, Page
 from hsinet.report.select import selection_answer, selection_page
 from hsinet.runs.call import repeatable
@@ -54,7 +54,7 @@ from hsinet.selection.locations import locating_columns
 from hsinet.selection.model import SelectionModel
 from hsinet.selection.spectra_study import SpectraStudy
 from hsinet.selection.validation import HeldOutBySource, groups_are_related, relatedness_to_training
-from hsinet.training.dispatch import dispatching
+from hsinet.training.dispatch import open_dispatcher
 from hsinet.training.settings import FitSettings, TrainerSettings
 
 # The attributes of the result that are written as NAME.csv, unless they are empty.
@@ -119,7 +119,9 @@ _IDLE_RULES = (
         "on the squared loss. Add head.loss=logistic.",
     ),
     IdleRule(
-        "head.ranks", lambda use: use.single_traits, "without several numeric targets that share their bands."
+        "head.ranks",
+        lambda use: use.fits_traits_separately,
+        "without several numeric targets that share their bands.",
     ),
     *TRIAL_RULES,
     *FitSettings.idle_rules,
@@ -239,15 +241,15 @@ def select(
         >>> len(ranking), int(ranking.selected.sum())
         (10, 2)
     """
-    config = settings("select", overrides, config_dir)
+    config = compose_settings("select", overrides, config_dir)
     analysis = resolve_auto_shrinkage(analysis_settings(config))
-    assumed_share = number("assumed_share", config["assumed_share"], least=0.01, below=1)
+    assumed_share = check_number("assumed_share", config["assumed_share"], least=0.01, below=1)
     must_be_joint = "traits=joint" in (overrides or ())
     decision_settings = DecisionSettings(
         **{field.name: config[field.name] for field in fields(DecisionSettings)}
     )
     frcf_settings = _frcf_settings(config)
-    device = TrainerSettings.of(config["trainer"]).device
+    device = TrainerSettings.from_config(config["trainer"]).device
     table_input = TableInput(table, id, join, sheet, where, encoding)
     terms = trial_terms(
         config, group, block, site=site, fixed=fixed, covariate=covariate, random=random, population=population,
@@ -259,11 +261,11 @@ def select(
         auxiliary_columns, auxiliary_sets = _auxiliary_sets(rows, auxiliary or {})
         traits = list(dict.fromkeys(map(rows.column, as_list(target))))
         weights = _trait_weights(rows, traits, as_list(lower), weight or {}, economic or {})
-        rows = with_yes_or_no_as_numbers(rows, traits, lowered=weights.index[weights < 0])
+        rows = encode_binary_traits(rows, traits, lowered=weights.index[weights < 0])
 
         def analyse_lab_values(rows: Table) -> _LabResults:
             """Fit the mixed model to a table's lab values, and make the selection index from that fit."""
-            trial = trial_of(rows, traits, terms, auxiliary_columns)
+            trial = build_trial(rows, traits, terms, auxiliary_columns)
             lab = _fit_lab_values(trial, rows, analysis, assumed_share, must_be_joint)
             fitted_weights = _weights_of_fitted_traits(weights, lab.trial)
             scale = "unit" if economic else decision_settings.index_sd
@@ -308,15 +310,15 @@ def select(
             "folds": members,
             "unreplicated": trial.model.assumed_share,
         }
-        use = Use("select", config, facts, rules=_IDLE_RULES)
+        use = ConfigContext("select", config, facts, rules=_IDLE_RULES)
 
         # The spectra and the relatives: validate what they predict.
         study = None
         if has_spectra:
-            library, uses = library_of(use, trial, config_dir, rows.note)
+            library, uses = build_library(use, trial, config_dir, rows.note)
             refuse_idle(overrides, uses)
             family_index = decision_settings.index_for_families(index, lab_candidates)
-            with dispatching(config["launcher"], config_dir, None) as dispatcher:
+            with open_dispatcher(config["launcher"], config_dir, None) as dispatcher:
                 study = SpectraStudy.run(
                     lab, family_index, members, library, auxiliary_sets, frcf_settings, dispatcher
                 )
@@ -345,7 +347,7 @@ def select(
             weight_schemes=weight_schemes,
             advice=advice,
             locations=locating_columns(trial, rows),
-            scan_method=method_behind(table_input.sources, rows),
+            scan_method=find_scan_method(table_input.sources, rows),
         )
         if run:
             result.write(run)
@@ -398,7 +400,7 @@ def _fit_lab_values(
 
 def _frcf_settings(config: Config) -> FrcfSettings:
     """Read the settings of FRCF-MTR from ``select``'s config, and refuse wrong ones before any fitting starts."""
-    refit_blups = one_of("blups", config["blups"], ("refit", "fixed")) == "refit"
+    refit_blups = check_choice("blups", config["blups"], ("refit", "fixed")) == "refit"
     for key in ("library", "comparators"):
         if not isinstance(config[key], list) or not all(isinstance(name, str) for name in config[key]):
             raise InputError(f"{key} must be a list of names, such as '{key}=[tt_pls,both_pls]'.")
@@ -409,7 +411,7 @@ def _frcf_settings(config: Config) -> FrcfSettings:
             f"PLS, set 'library=[tt_pls,both_pls,{model}]' instead."
         )
     return FrcfSettings(
-        on_trees=one_of("stack", config["stack"], ("trees", "families")) == "trees",
+        on_trees=check_choice("stack", config["stack"], ("trees", "families")) == "trees",
         search=HeadSearch(**config["head"]),
         gate=Gate(**config["gate"]),
         inner_folds=build(config["split"]).inner_folds,
@@ -450,7 +452,8 @@ def _add_notes_on_spectra(study: SpectraStudy, rows: Table) -> None:
     if outliers:
         rows.note(
             "The ranking leaves out these odd scans, because they predict extreme values that neither lab values nor "
-            f"the family's other scans confirm: {some(outliers)}. Scan these samples again, or measure them in the lab."
+            f"the family's other scans confirm: {first_few(outliers)}. Scan these samples again, or measure them "
+            "in the lab."
         )
 
 
@@ -500,7 +503,7 @@ def _folds_from_column(rows: Table, terms: Terms, column: str, families: np.ndar
     if (fold_counts != 1).any():
         raise InputError(
             f"{rows.source}: each family with lab values needs exactly one value of {column!r}, since select never "
-            f"splits a family between folds. Correct that column for {some(fold_counts.index[fold_counts != 1])}."
+            f"splits a family between folds. Correct that column for {first_few(fold_counts.index[fold_counts != 1])}."
         )
     return pd.factorize(labels.first()[families], sort=True)[0]
 
@@ -520,15 +523,17 @@ def _trait_weights(
         )
     weights = np.full(len(traits), np.nan if economic else 1.0)
     for name, value in weight.items():
-        weights[_trait_position(rows, traits, name, "--weight")] = number(f"The weight of {name!r}", value)
+        weights[_trait_position(rows, traits, name, "--weight")] = check_number(
+            f"The weight of {name!r}", value
+        )
     for name, value in economic.items():
-        economic_value = number(f"The economic value of {name!r}", value, least=-1e12)
+        economic_value = check_number(f"The economic value of {name!r}", value, least=-1e12)
         weights[_trait_position(rows, traits, name, "--economic")] = economic_value
     missing = [trait for trait, value in zip(traits, weights, strict=True) if np.isnan(value)]
     if missing:
         raise InputError(
-            f"--economic lacks {some(missing)}. Give every --target its economic value per unit. A value of 0 keeps a "
-            "trait out of the index."
+            f"--economic lacks {first_few(missing)}. Give every --target its economic value per unit. A value of 0 "
+            "keeps a trait out of the index."
         )
     lowered = [_trait_position(rows, traits, name, "--lower") for name in lower]
     weights[lowered] = -np.abs(weights[lowered])
@@ -539,8 +544,8 @@ def _weights_of_fitted_traits(weights: pd.Series, trial: Trial) -> np.ndarray:
     """The index weights of the traits that remain in ``trial`` after the fit. They must not all be 0."""
     if not weights[trial.traits].any():
         raise InputError(
-            f"The index is empty, because every trait that could be fitted has the weight 0: {some(trial.traits)}. "
-            "Give at least one of them another weight."
+            "The index is empty, because every trait that could be fitted has the weight 0: "
+            f"{first_few(trial.traits)}. Give at least one of them another weight."
         )
     return weights[trial.traits].to_numpy()
 
@@ -563,7 +568,7 @@ def _weight_schemes(
         masks[name] = np.isin(traits, headers)
     if not masks:
         tissues = np.array(
-            [tissue_of(trait, trial.bands, config["data"]["tissues"]) for trait in trial.traits]
+            [tissue_of_target(trait, trial.bands, config["data"]["tissues"]) for trait in trial.traits]
         )
         fitted_weights = weights[trial.traits].to_numpy()
         masks = {f"{tissue} traits": tissues == tissue for tissue in trial.bands.tissues}
@@ -594,7 +599,7 @@ def _trait_position(rows: Table, traits: Sequence[str], name: str, flag: str) ->
     """The position among ``traits`` of the column that the user called ``name`` in ``flag``. It must be a target."""
     header = rows.find(name)
     if header not in traits:
-        raise InputError(f"{flag} names {name!r}, which is not a --target. {suggest(name, traits)}")
+        raise InputError(f"{flag} names {name!r}, which is not a --target. {suggest_choice(name, traits)}")
     return traits.index(header)
 
 
@@ -607,10 +612,10 @@ def _describe_change(with_values: Decision, without_values: Decision) -> str | N
     kept_with = set(with_values.ranking().query("selected")[name_column])
     kept_without = set(without_values.ranking().query("selected")[name_column])
     if kept_with - kept_without:
-        return f"{some(sorted(kept_with - kept_without), 3)} would be kept"
+        return f"{first_few(sorted(kept_with - kept_without), 3)} would be kept"
     if kept_without - kept_with:
-        return f"{some(sorted(kept_without - kept_with), 3)} would not be kept"
-    return change_of_analysis(with_values.lab, without_values.lab)
+        return f"{first_few(sorted(kept_without - kept_with), 3)} would not be kept"
+    return describe_analysis_change(with_values.lab, without_values.lab)
 
 
 def _names_before_where(table_input: TableInput, trial: Trial) -> np.ndarray:

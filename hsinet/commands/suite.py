@@ -13,18 +13,23 @@ import numpy as np
 import pandas as pd
 
 from hsinet.building import Config
-from hsinet.config.space import FairSpace, suitable_models, summarise_names, treatment_name
+from hsinet.config.space import BenchmarkSpace, suitable_models, summarise_names, treatment_name
 from hsinet.config.study import band_choices
 from hsinet.config.suite import Plan, Published, SuiteModel, SuiteTable, error_prefix, merge_overrides
 from hsinet.errors import InputError
-from hsinet.evaluation.comparison import LEVEL, AcrossTables, across_tables, verdict_of_gains
+from hsinet.evaluation.comparison import (
+    SIGNIFICANCE_LEVEL,
+    RankComparison,
+    compare_across_tables,
+    judge_loss_reduction,
+)
 from hsinet.evaluation.resampling import benjamini_hochberg, sign_flip_test
 from hsinet.progress import log
 from hsinet.report.page import HasPage, Page
 from hsinet.report.suite import NO_SKILL, SuiteReport, SuiteTables
 from hsinet.runs.folder import RunFolder, run_folder
-from hsinet.training.dispatch import Dispatcher, dispatching
-from hsinet.training.recipe import RECORD, fit_summary
+from hsinet.training.dispatch import Dispatcher, open_dispatcher
+from hsinet.training.recipe import RECIPE_RECORD, fit_summary
 from hsinet.training.settings import TrainerSettings
 from hsinet.tuning.journal import Arrays, Journal, digest, has_journal, journal, write_pack
 from hsinet.tuning.nested import Tuning
@@ -76,7 +81,7 @@ def _verdict_vs_guess(seeds: Sequence[Outcome]) -> str:
     if not known:
         return ""
     counts, gains = np.sum(known, 0)
-    return verdict_of_gains(gains[counts > 0])
+    return judge_loss_reduction(gains[counts > 0])
 
 
 def _test_against_reference(
@@ -103,7 +108,7 @@ def _test_against_reference(
     leader_vs_guess = vs_guess[differences.columns].where(is_better, vs_guess[reference])
     verdicts = is_better.map({True: "better", False: "worse"})
     verdicts[leader_vs_guess.isin(NO_SKILL)] = "no winner"
-    verdicts[q > LEVEL] = "within noise"
+    verdicts[q > SIGNIFICANCE_LEVEL] = "within noise"
     return q, verdicts
 
 
@@ -188,10 +193,10 @@ class Suite(HasPage):
         return board.join(pd.DataFrame(summaries, board.index))
 
     @cached_property
-    def _test_across_tables(self) -> AcrossTables:
+    def _test_across_tables(self) -> RankComparison:
         """The Friedman test and mean ranks across tables, for the models that have a score on every target."""
         errors = self.leaderboard.pivot(index=["table", "target"], columns="model", values="error")
-        return across_tables(errors.dropna(axis=1), self.plan.reference)
+        return compare_across_tables(errors.dropna(axis=1), self.plan.reference)
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
@@ -263,7 +268,7 @@ class Suite(HasPage):
             },
         }
         sources = [file, *(source for table in self.plan.tables for source in table.given.table.sources)]
-        device = TrainerSettings.of(config["trainer"]).device_type
+        device = TrainerSettings.from_config(config["trainer"]).device_type
         folder.record("benchmark", settings, {"suite": file, "tables": tables}, sources, device)
 
 
@@ -349,8 +354,8 @@ def _make_table_entries(
 ) -> list[Entry]:
     """Read one table of a suite, and return an entry for each model that can be fitted to it with this seed."""
 
-    def space(*layers: Sequence[str]) -> FairSpace:
-        return FairSpace(list(merge_overrides(*layers, [f"seed={seed}"]).values()), config_dir)
+    def space(*layers: Sequence[str]) -> BenchmarkSpace:
+        return BenchmarkSpace(list(merge_overrides(*layers, [f"seed={seed}"]).values()), config_dir)
 
     with error_prefix(table.name):
         shared = space(plan.overrides, table.overrides)
@@ -460,7 +465,7 @@ def _finish_entries(waiting: Iterable[Entry], finished: Journal, out: File | Non
                 # The threads shut down last: after an interruption, closing the cluster is what wakes them.
                 ending = stack.enter_context(ExitStack())
                 dispatcher = stack.enter_context(
-                    dispatching(entry.tuning.sweep.launcher, entry.tuning.config_dir, None)
+                    open_dispatcher(entry.tuning.sweep.launcher, entry.tuning.config_dir, None)
                 )
                 if dispatcher.workers is not None:  # an entry alone has too few packs to fill a cluster
                     threads = ThreadPoolExecutor(max(2, len(dispatcher.workers)))
@@ -498,7 +503,11 @@ def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: File | No
             "seconds": seconds,
         }
         for task, folds in enumerate(tuning.fold_diagnostics(fits, chosen)):
-            result |= {f"{RECORD}.{task}.{n}": fold[RECORD] for n, fold in enumerate(folds) if RECORD in fold}
+            result |= {
+                f"{RECIPE_RECORD}.{task}.{n}": fold[RECIPE_RECORD]
+                for n, fold in enumerate(folds)
+                if RECIPE_RECORD in fold
+            }
         finished.record({entry.key: result})
 
 
@@ -517,7 +526,7 @@ def _read_outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
     for (target, task, column), (counts, losses), guess_losses in zip(
         targets, result["sums"], guesses, strict=False
     ):
-        record_names = [name for name in sorted(result) if name.startswith(f"{RECORD}.{task}.")]
+        record_names = [name for name in sorted(result) if name.startswith(f"{RECIPE_RECORD}.{task}.")]
         outcome = Outcome(
             table=entry.table.name,
             target=target,
@@ -531,7 +540,7 @@ def _read_outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
             seconds=float(result["seconds"]),
             published=published.get(target),
             place=(entry.place, study.targets.index(target)),
-            fold_records=[{RECORD: result[name]} for name in record_names],
+            fold_records=[{RECIPE_RECORD: result[name]} for name in record_names],
             column=column,
         )
         outcomes.append(outcome)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from hsinet.commands.train import Run
-from hsinet.config.given_modules import ModelChoice, with_model
+from hsinet.config.given_modules import ModelChoice, add_model_override
 from hsinet.config.space import Space
 from hsinet.config.study import StudyInput, band_choices
 from hsinet.errors import InputError
@@ -116,7 +116,7 @@ def sweep(
         (2, 5)
     """
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
-    space = Space("sweep", with_model(model, overrides, config_dir), config_dir)
+    space = Space("sweep", add_model_override(model, overrides, config_dir), config_dir)
     space.check(space.models)
     if len(space.models) == 1 and not space.dimensions(space.models[0]):
         message = "There is nothing to sweep. Give a setting several values: model=mlp model.lr=0.01,0.001."

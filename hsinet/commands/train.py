@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from hsinet.building import Config
-from hsinet.config.compose import refuse_idle, settings
-from hsinet.config.given_modules import ModelChoice, with_model
+from hsinet.config.compose import compose_settings, refuse_idle
+from hsinet.config.given_modules import ModelChoice, add_model_override
 from hsinet.config.study import StudyInput
 from hsinet.data.names import lab_names
 from hsinet.evaluation.domain import held_out_distances
@@ -28,18 +28,18 @@ from hsinet.evaluation.suspects import diagnose_samples, suspects_table
 from hsinet.evaluation.within import Batches
 from hsinet.formats.tables.conditions import Conditions
 from hsinet.formats.tables.read import Source, TableInput
-from hsinet.idle import Use
+from hsinet.idle import ConfigContext
 from hsinet.inference.predictor import Predictor
-from hsinet.inference.saving import saved_predictor
+from hsinet.inference.saving import serialise_predictor
 from hsinet.report.bands import importance_plot
 from hsinet.report.grades import Skill
-from hsinet.report.page import DETAILED_TARGETS, HasPage, Page, cell
+from hsinet.report.page import DETAILED_TARGETS, HasPage, Page, format_value
 from hsinet.report.plot import Plot
 from hsinet.report.samples import Samples, suspects_sentence
 from hsinet.report.training import Finding, summary_table, training_answer, training_page, underfit_warning
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
-from hsinet.training.cross_validation import Validated, validate
+from hsinet.training.cross_validation import CrossValidation, cross_validate
 from hsinet.training.recipe import fit_summary, recipe_table
 from hsinet.training.settings import FitSettings, TrainerSettings
 
@@ -60,7 +60,7 @@ class Run(HasPage):
 
     config: Config
     study: Study
-    models: Mapping[str, Sequence[Validated]]
+    models: Mapping[str, Sequence[CrossValidation]]
     folder: Path | None = None
 
     def __post_init__(self) -> None:
@@ -180,7 +180,7 @@ class Run(HasPage):
     @cached_property
     def batches(self) -> dict[str, Batches]:
         """By target, the columns such as date or site that predict it without any spectrum."""
-        return Batches.of(self.study, self.held_out())
+        return Batches.find_by_target(self.study, self.held_out())
 
     @cached_property
     def outliers(self) -> pd.DataFrame:
@@ -258,7 +258,7 @@ class Run(HasPage):
         groups = self.study.group_column, self.study.group_names
         return training_page(self.name, ordered, self.answer(), samples, *groups, self.notes)
 
-    def _importance_plot(self, task: Validated, target: str) -> Plot | None:
+    def _importance_plot(self, task: CrossValidation, target: str) -> Plot | None:
         """Return the plot of a target's wavelength importance. Only the first few targets get one."""
         if target not in self.study.targets[:DETAILED_TARGETS]:
             return None
@@ -306,7 +306,9 @@ class Run(HasPage):
             if "accuracy" in scores:
                 result = f"is right for {scores['accuracy']:.1%}"
             else:
-                result = f"has an RMSE of {cell(scores['rmse'])} and an R² of {cell(scores['r2'])}"
+                result = (
+                    f"has an RMSE of {format_value(scores['rmse'])} and an R² of {format_value(scores['r2'])}"
+                )
             sentences.append(
                 f"For {target}, the mean prediction of each {scores['unit']} {result} "
                 f"({self.name}, {scores['count']:,} held out)."
@@ -342,11 +344,11 @@ class Run(HasPage):
         """
         # The tables come last, to lower the peak memory: the predictions are large, and stay cached.
         folder.write_json("metrics.json", self.metrics)
-        saved_predictor(self.model).write(folder.path / "model")
+        serialise_predictor(self.model).write(folder.path / "model")
         self.page().write(folder.path / "report.html")
         vars(self).pop("_diagnoses", None)  # frees the cached tables
         folder.write_tables(self.tables())
-        device = TrainerSettings.of(self.config["trainer"]).device_type
+        device = TrainerSettings.from_config(self.config["trainer"]).device_type
         folder.record(command, self.config, given.recorded | flags, given.table.sources, device)
 
 
@@ -402,14 +404,14 @@ def train(
         >>> run.metrics["counts"]["pls"]
         {'heartwood_lignin': {'rows': 40, 'groups': 10, 'components': 3}}
     """
-    overrides = with_model(model, overrides, config_dir)
-    config = settings("train", overrides, config_dir)
+    overrides = add_model_override(model, overrides, config_dir)
+    config = compose_settings("train", overrides, config_dir)
     given = StudyInput(TableInput(table, id, join, sheet, where, encoding), target, group, fold, test)
     with run_folder(out, overwrite) as folder:
         study = given.read(config)
-        use = Use("train", config, given.flags | {"out": out}, study.tasks, FitSettings.idle_rules)
+        use = ConfigContext("train", config, given.flags | {"out": out}, study.tasks, FitSettings.idle_rules)
         refuse_idle(overrides, [use])
-        validated = validate(config, study, folder.logs if folder else None, config_dir)
+        validated = cross_validate(config, study, folder.logs if folder else None, config_dir)
         run = Run(config, study, {config["model"]["name"]: validated}, Path(out) if out else None)
         if folder:
             run.write(folder, "train", given)
@@ -423,7 +425,7 @@ def coefficients_table(model: Predictor) -> dict[str, pd.DataFrame]:
     return {"coefficients": model.coefficients().reset_index(allow_duplicates=True)}
 
 
-def _component_counts(task: Validated) -> dict[str, int]:
+def _component_counts(task: CrossValidation) -> dict[str, int]:
     """Return, by target, the number of PLS components in the refitted model. It is empty for other models."""
     used = task.diagnostics[-1].get("components")
     if used is None:

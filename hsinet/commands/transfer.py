@@ -15,25 +15,25 @@ from hsinet.calibration.standards import (
 )
 from hsinet.calibration.transfer import TargetOutcome, transfer_task
 from hsinet.calibration.transfer_methods import LAB_METHODS, PAIRED_METHODS, Refit
-from hsinet.commands import model_of
+from hsinet.commands import get_model
 from hsinet.commands.train import Run, coefficients_table
 from hsinet.commands.validate import ModelInput, refuse_checkpoint
 from hsinet.config import as_list
-from hsinet.config.compose import settings
-from hsinet.errors import InputError, one_of
-from hsinet.formats.atomic import destination
+from hsinet.config.compose import compose_settings
+from hsinet.errors import InputError, check_choice
+from hsinet.formats.atomic import resolve_output_path
 from hsinet.formats.tables import Table
-from hsinet.formats.tables.conditions import Conditions, spelt
+from hsinet.formats.tables.conditions import Conditions, normalise_conditions
 from hsinet.formats.tables.read import Source, TableInput
-from hsinet.inference.corrected import Corrected
+from hsinet.inference.corrected import CorrectedModel
 from hsinet.inference.predictor import Predictor
-from hsinet.inference.saving import saved_predictor
+from hsinet.inference.saving import serialise_predictor
 from hsinet.inference.spec import ModelSpec
 from hsinet.report.page import HasPage, Page
 from hsinet.report.transfer import expected_scores, methods_table, transfer_answer, transfer_page
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
-from hsinet.runs.training_rows import read_training_rows, with_records
+from hsinet.runs.training_rows import add_training_records, read_training_rows
 from hsinet.training.settings import FitSettings, TrainerSettings
 
 
@@ -108,7 +108,7 @@ class Transfer(HasPage):
         """Write the tables, the scores, the new model and the report into the run folder."""
         folder.write_tables({"standards": self.standards} | coefficients_table(self.model))
         folder.write_json("metrics.json", self.metrics)
-        saved_predictor(self.model).write(folder.path / "model")
+        serialise_predictor(self.model).write(folder.path / "model")
         self.page().write(folder.path / "report.html")
 
 
@@ -165,9 +165,9 @@ def transfer(
         >>> transfer(run, table.assign(lignin=table["lignin"] + 5)).metrics["targets"]["lignin"]["method"]
         'bias'
     """
-    config = settings("transfer", overrides)
+    config = compose_settings("transfer", overrides)
     _check_flags(run, out, old, method, training, join, old_where)
-    model = model_of(run, config_dir)
+    model = get_model(run, config_dir)
     if not isinstance(model, Predictor):
         raise InputError(
             "A run of select ranks families, and cannot be transferred. Run select on the new instrument's scans, "
@@ -176,10 +176,12 @@ def transfer(
     refuse_checkpoint(model)
     if any(part.model.device.type != "cpu" for part in model.parts):
         model = model.to("cpu")  # a copy; the corrections are learnt with NumPy
-    model = with_records(run, model)
+    model = add_training_records(run, model)
     targets = model.resolve_targets(as_list(target) or model.targets)
-    shared_where = spelt("--where", where)
-    given = TableInput(new, id, join, sheet, shared_where + spelt("--new-where", new_where), encoding)
+    shared_where = normalise_conditions("--where", where)
+    given = TableInput(
+        new, id, join, sheet, shared_where + normalise_conditions("--new-where", new_where), encoding
+    )
     with run_folder(out, overwrite) as folder:
         read = ModelInput.read(model, given, config_dir)
         table = read.table
@@ -189,7 +191,9 @@ def transfer(
                 model, targets, table, config["outliers"], asked=bool(target)
             )
         else:
-            old_given = replace(given, table=old, where=shared_where + spelt("--old-where", old_where))
+            old_given = replace(
+                given, table=old, where=shared_where + normalise_conditions("--old-where", old_where)
+            )
             old_table = ModelInput.read(model, old_given, config_dir).table
             standards = standards_from_pairs(model, targets, table, old_table, config["outliers"])
             refits = _prepare_refits(run, model, training, method, table)
@@ -214,7 +218,7 @@ def transfer(
         if folder:
             result.write(folder)
             flags = {"run": run if isinstance(run, str | Path) else None, "target": target, "method": method}
-            flags |= given.flags | {"old_where": spelt("--old-where", old_where) or None}
+            flags |= given.flags | {"old_where": normalise_conditions("--old-where", old_where) or None}
             folder.record("transfer", config, flags, [*given.sources, old, training])
     return result
 
@@ -224,7 +228,7 @@ def _check_flags(
 ) -> None:
     """Refuse flags of ``transfer`` that contradict each other, and an ``out`` that holds the model itself."""
     if method is not None:
-        one_of("--method", method, dict.fromkeys(PAIRED_METHODS + LAB_METHODS))
+        check_choice("--method", method, dict.fromkeys(PAIRED_METHODS + LAB_METHODS))
         if old is None and method not in LAB_METHODS:
             raise InputError(f"--method {method} needs the same samples on both instruments. Add --old.")
         if old is not None and method not in PAIRED_METHODS:
@@ -236,7 +240,7 @@ def _check_flags(
     if old is None and old_where:
         raise InputError("--old-where is for the table of --old. Add that, or leave it out.")
     source = run if isinstance(run, str | Path) else getattr(run, "folder", None)
-    if source and out and Path(source).resolve().is_relative_to(destination(out)):
+    if source and out and Path(source).resolve().is_relative_to(resolve_output_path(out)):
         raise InputError(f"--out {out} holds the model that is to be transferred. Choose another --out.")
 
 
@@ -251,20 +255,22 @@ def _prepare_refits(
     if method not in (None, "refit"):
         return {}
     try:
-        if any(isinstance(part.model, Corrected) for part in model.parts):
+        if any(isinstance(part.model, CorrectedModel) for part in model.parts):
             raise InputError(
                 "The model was itself transferred. To refit, start from the run that train wrote."
             )
         if not isinstance(run, Run):
             trainer, study = read_training_rows(run, model, training)
         elif training is None:
-            trainer = TrainerSettings.of(run.config["trainer"])
+            trainer = TrainerSettings.from_config(run.config["trainer"])
             study = run.study
         else:
             raise InputError("The run holds its training rows. Leave out training=.")
         trainer = replace(trainer, accelerator="auto")
         return {
-            number: Refit(FitSettings(ModelSpec.of(part.settings), trainer), training_samples(study, part))
+            number: Refit(
+                FitSettings(ModelSpec.from_config(part.settings), trainer), training_samples(study, part)
+            )
             for number, part in enumerate(model.parts)
         }
     except InputError as error:

@@ -10,20 +10,20 @@ import numpy as np
 import pandas as pd
 
 from hsinet.calibration.external import (
-    Check,
+    TargetValidation,
     independent_units,
     screen_new_rows,
     targets_to_check,
     validate_task,
 )
-from hsinet.commands import model_of
+from hsinet.commands import get_model
 from hsinet.config import as_list
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.data.names import lab_names
-from hsinet.errors import InputError, number
+from hsinet.errors import InputError, check_number
 from hsinet.evaluation.held_out import prediction_rows, sample_columns
 from hsinet.evaluation.suspects import suspects_table
-from hsinet.extraction.method import method_behind, note_other_region
+from hsinet.extraction.method import find_scan_method, note_other_region
 from hsinet.formats.cubes.files import is_cube
 from hsinet.formats.pictures import PICTURE_SUFFIXES
 from hsinet.formats.stored.saved_model import ScanMethod
@@ -34,7 +34,12 @@ from hsinet.inference.predictor import Predictor
 from hsinet.inference.training_record import assay_digests
 from hsinet.report.page import HasPage, Page
 from hsinet.report.samples import Samples, suspects_sentence
-from hsinet.report.validation import shifted_spectra, summary_table, validation_answer, validation_page
+from hsinet.report.validation import (
+    shifted_spectra_warning,
+    summary_table,
+    validation_answer,
+    validation_page,
+)
 from hsinet.runs.call import repeatable
 from hsinet.runs.folder import RunFolder, run_folder
 
@@ -54,7 +59,7 @@ class Validation(HasPage):
     name: str
     table: Table
     group_names: np.ndarray
-    checks: Sequence[Check]
+    checks: Sequence[TargetValidation]
     folder: Path | None = None
 
     def __repr__(self) -> str:
@@ -115,7 +120,7 @@ class Validation(HasPage):
         """Return the report's conclusions as paragraphs: whether the calibration holds, and what to do if not."""
         return [
             *validation_answer(self.checks),
-            *(shifted_spectra(self.checks) or suspects_sentence(self.outliers)),
+            *(shifted_spectra_warning(self.checks) or suspects_sentence(self.outliers)),
         ]
 
     def summary(self) -> pd.DataFrame:
@@ -186,8 +191,8 @@ def validate(
         >>> validate(run, new.assign(lignin=new["lignin"] + 50)).metrics["holds"]
         {'lignin': False}
     """
-    config = settings("validate", overrides, config_dir)
-    model = model_of(run, config_dir)
+    config = compose_settings("validate", overrides, config_dir)
+    model = get_model(run, config_dir)
     if not isinstance(model, Predictor):
         raise InputError(
             "validate takes a model of single spectra, as train writes. A run of select ranks families."
@@ -210,7 +215,7 @@ def validate(
                 parts.append((part, task_targets))
         if level is not None and all(part.model.task.classes for part, _ in parts):
             raise InputError("--level is for intervals, and this model predicts classes. Leave it out.")
-        level = number("--level", 0.9 if level is None else level, least=0.5, below=1)
+        level = check_number("--level", 0.9 if level is None else level, least=0.5, below=1)
         new = screen_new_rows(new, parts, config["outliers"])
         group_names, groups = independent_units(new, group, targets)
         has_records = all(part.record for part, _ in parts)
@@ -253,15 +258,17 @@ class ModelInput:
         """Read a table, or extract one from a cube, a photograph or a folder as the model's training scans were."""
         if not (isinstance(given.table, str | Path) and _is_scan_or_folder(Path(given.table))):
             table = given.read()
-            return cls(table, method_behind(given.sources, table))
-        from hsinet.commands.extract import scans_table
+            return cls(table, find_scan_method(given.sources, table))
+        from hsinet.commands.extract import extract_for_model
         from hsinet.config.scans import ScanFlags
 
         advice = (
             "Scans are read with the model's settings here. To use other settings, or white and dark references, "
             "extract them first with hsinet extract."
         )
-        table, extracted = scans_table(model, [given.table], ScanFlags(config_dir=config_dir), given, advice)
+        table, extracted = extract_for_model(
+            model, [given.table], ScanFlags(config_dir=config_dir), given, advice
+        )
         table.notes[:0] = [*extracted.notes, *extracted.failures.values()]
         return cls(table, model.scan_method)
 

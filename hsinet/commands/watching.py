@@ -21,12 +21,12 @@ import pandas as pd
 
 from hsinet.errors import InputError
 from hsinet.formats.arrivals import Arrival, Inbox
-from hsinet.formats.atomic import claim, destination, replacing
+from hsinet.formats.atomic import atomic_write, lock_output, resolve_output_path
 from hsinet.formats.cubes.files import is_cube
-from hsinet.formats.numbers import number
+from hsinet.formats.numbers import parse_number
 from hsinet.formats.scan_files import may_hold_spectra
-from hsinet.formats.tables.delimited import separator_of
-from hsinet.formats.tables.write import disarm, restore
+from hsinet.formats.tables.delimited import guess_separator
+from hsinet.formats.tables.write import escape_formulas, unescape_formulas
 from hsinet.inference.predictor import Predictor
 from hsinet.progress import log
 from hsinet.runs.replacing import Output
@@ -123,8 +123,8 @@ class ResultsFile:
         decimal = "," if self._separator == ";" else "."
         options = {"sep": self._separator, "decimal": decimal, "index": False, "lineterminator": "\n"}
         for name in rows.select_dtypes(exclude=["number", "bool"]):
-            rows[name] = disarm(rows[name].astype("str"))
-        rows.columns = pd.Index(disarm(pd.Series(rows.columns, dtype="str")))
+            rows[name] = escape_formulas(rows[name].astype("str"))
+        rows.columns = pd.Index(escape_formulas(pd.Series(rows.columns, dtype="str")))
         text = self._text
         header = [*self._header, *(name for name in rows if name not in self._header)]
         if header != self._header:
@@ -135,7 +135,7 @@ class ResultsFile:
                 .encode(errors="surrogateescape")
             )
         text += rows.reindex(columns=header).to_csv(header=False, **options).encode(errors="surrogateescape")
-        with replacing(self.path) as draft:
+        with atomic_write(self.path) as draft:
             draft.write_bytes(text)
         self._last_size_and_time = self._size_and_time()
         self._text = text
@@ -156,7 +156,7 @@ class ResultsFile:
 
     def _index_rows(self, rows: pd.DataFrame) -> None:
         """Add rows of results to the look-up tables of the file versions and the scans that have been predicted."""
-        files, ids = (restore(rows[name].fillna("").astype(object)) for name in ("file", "id"))
+        files, ids = (unescape_formulas(rows[name].fillna("").astype(object)) for name in ("file", "id"))
         for file, modified, name, distance in zip(
             files, rows["modified"], ids, _scan_signatures(rows), strict=True
         ):
@@ -179,7 +179,7 @@ def _parse_results(text: bytes) -> tuple[pd.DataFrame, str]:
     decoded = text.decode("utf-8-sig", "surrogateescape")
     if not decoded.strip():
         return pd.DataFrame(), ","
-    separator = separator_of([decoded.partition("\n")[0]])
+    separator = guess_separator([decoded.partition("\n")[0]])
     try:
         return pd.read_csv(io.StringIO(decoded), sep=separator, dtype=object, na_filter=False), separator
     except ValueError:
@@ -191,7 +191,7 @@ def _scan_key(file: str, name: str) -> tuple[str, object]:
 
     The key stays the same if the file is moved to a subfolder, or if Excel turns the id ``007`` into ``7``.
     """
-    value = number(name)
+    value = parse_number(name)
     return file.rpartition("/")[2], name if value is None or np.isnan(value) else value
 
 
@@ -202,7 +202,7 @@ def _scan_signatures(rows: pd.DataFrame) -> list[float]:
     """
     headers = ["spectral_distance", "distance", *rows.filter(regex="^share_")]
     cells = next((rows[header] for header in headers if header in rows), pd.Series(np.nan, rows.index))
-    return [np.nan if value is None else value for value in map(number, cells.tolist())]
+    return [np.nan if value is None else value for value in map(parse_number, cells.tolist())]
 
 
 class Watcher:
@@ -238,7 +238,7 @@ class Watcher:
         self._predict = predict
         self._show = show
         self._inputs = [file.resolve() for file in inputs]
-        self._results = ResultsFile(destination(out), _fingerprint(model), Path(folder).resolve())
+        self._results = ResultsFile(resolve_output_path(out), _fingerprint(model), Path(folder).resolve())
         takes_pictures = all(len(set(part.input_check.bands.wavelengths)) <= 3 for part in model.parts)
         self._inbox = Inbox(
             self._results.folder,
@@ -254,7 +254,7 @@ class Watcher:
         """Watch the folder until Ctrl-C, or until ``stop`` is set. With ``overwrite``, earlier results are deleted."""
         out = self._results.path
         out.parent.mkdir(parents=True, exist_ok=True)
-        with claim(out):
+        with lock_output(out):
             if overwrite or not ResultsFile.is_results_file(out):
                 Output(out, "predict", overwrite, self._inputs)  # refuses a file that must not be replaced
                 out.unlink(missing_ok=True)

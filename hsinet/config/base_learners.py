@@ -7,19 +7,19 @@ from typing import Any
 
 from hsinet.breeding.from_table import Note
 from hsinet.breeding.trial import Trial
-from hsinet.building import Config, build, dotted
-from hsinet.config.compose import settings
-from hsinet.errors import InputError, one_of, suggest
-from hsinet.idle import Use
+from hsinet.building import Config, build, flatten_config
+from hsinet.config.compose import compose_settings
+from hsinet.errors import InputError, check_choice, suggest_choice
+from hsinet.idle import ConfigContext
 from hsinet.selection.base_learners import ANCHOR, BaseLearner, FamilySpectra, Library, tissue_jobs
 from hsinet.training.settings import FitSettings
 
 _FAMILY_SPECTRA = "family_spectra"
 
 
-def library_of(
-    use: Use, trial: Trial, config_dir: Path | str | None, note: Note
-) -> tuple[Library, list[Use]]:
+def build_library(
+    use: ConfigContext, trial: Trial, config_dir: Path | str | None, note: Note
+) -> tuple[Library, list[ConfigContext]]:
     """Build the base learners and comparators that the config of ``select`` lists.
 
     Names with identical settings share one learner. A learner whose preprocessing does not fit the trial's bands is
@@ -38,7 +38,7 @@ def library_of(
         learner_config = _learner_config(name, entry, config, config_dir)
         model = learner_config["model"]
         choices = ("own", "all") if model["name"] == _FAMILY_SPECTRA else jobs_by_tissues
-        jobs = jobs_by_tissues[one_of(f"learners.{name}.tissues", entry.get("tissues", "own"), choices)]
+        jobs = jobs_by_tissues[check_choice(f"learners.{name}.tissues", entry.get("tissues", "own"), choices)]
         if not jobs:
             if name == ANCHOR:
                 raise InputError(
@@ -76,7 +76,7 @@ def _learner_model(learner_config: Config) -> FitSettings | FamilySpectra:
             "select takes no init_from: the saved network may have been trained on the families that select "
             "holds out. Leave it out."
         )
-    return FitSettings.of(learner_config)
+    return FitSettings.from_config(learner_config)
 
 
 def _pinned_settings(entry: Mapping[str, Any], config: Config) -> set[str]:
@@ -84,7 +84,7 @@ def _pinned_settings(entry: Mapping[str, Any], config: Config) -> set[str]:
     pinned = {"model": entry.get("settings") or {}, "preprocess": entry.get("preprocess") or {}}
     if entry.get("model", "pls") != "pls":
         pinned = {part: config[part] for part in pinned}
-    return {key for key, _ in dotted(pinned)}
+    return {key for key, _ in flatten_config(pinned)}
 
 
 def _learner_config(name: str, entry: Any, config: Config, config_dir: Path | str | None) -> Config:
@@ -105,14 +105,16 @@ def _learner_config(name: str, entry: Any, config: Config, config_dir: Path | st
         base = config | {"model": {"name": model, "components": 4, "ridge": 10}}
     elif model != "pls":
         try:
-            base = settings("train", [f"model={model}"], config_dir)
+            base = compose_settings("train", [f"model={model}"], config_dir)
         except InputError as error:
-            hint = suggest(name, config["learners"]) if name == model else ""
+            hint = suggest_choice(name, config["learners"]) if name == model else ""
             raise InputError(f"Cannot use the learner {name!r}. {hint} {error}") from error
     composed: Config = {"trainer": config["trainer"]}
     for part, key in (("model", "settings"), ("preprocess", "preprocess")):
         changes = entry.get(key) or {}
         for unknown in set(changes) - set(base[part]):
-            raise InputError(f"learners.{name}.{key} has no {unknown!r}. {suggest(unknown, base[part])}")
+            raise InputError(
+                f"learners.{name}.{key} has no {unknown!r}. {suggest_choice(unknown, base[part])}"
+            )
         composed[part] = base[part] | changes
     return composed

@@ -21,10 +21,10 @@ from hydra.version import VersionBase
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hsinet.building import Config, add_to_import_path, dotted
+from hsinet.building import Config, add_to_import_path, flatten_config
 from hsinet.config import as_list
-from hsinet.errors import InputError, suggest
-from hsinet.idle import Use, refuse_idle_settings
+from hsinet.errors import InputError, suggest_choice
+from hsinet.idle import ConfigContext, refuse_idle_settings
 from hsinet.tuning.dimensions import dimension, format_value, quote_init_from, syntax_error
 
 # The keys that a + may add although no config file lists them. Any key may be added under a user's own _target_.
@@ -51,7 +51,7 @@ _REMOVABLE_KEYS = (
 )
 
 
-def settings(
+def compose_settings(
     command: str, overrides: Sequence[str] | None = None, config_dir: Path | str | None = None
 ) -> Config:
     """Return a command's final settings: ``configs/<command>.yaml`` with the overrides applied, as plain dicts.
@@ -64,7 +64,7 @@ def settings(
     Raises:
         InputError: If an override cannot be parsed, or names a setting that the command does not have.
     """
-    config = composed(command, overrides, config_dir)
+    config = compose_unresolved(command, overrides, config_dir)
     for key in unread_keys(command, overrides, config_dir):
         raise unknown_setting_error(command, key, [_config_of_chosen_files(command, overrides, config_dir)])
     return resolve_interpolations(config)
@@ -113,7 +113,9 @@ def interpolated_keys(config: Mapping[str, Any]) -> set[str]:
     return set(re.findall(r"\$\{(?:[\w.]+:)?\s*([\w.]+)", repr(config)))
 
 
-def composed(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> Config:
+def compose_unresolved(
+    command: str, overrides: Sequence[str] | None, config_dir: Path | str | None
+) -> Config:
     """Return a command's config as Hydra composes it, unresolved and with every key that a ``+`` added.
 
     Only hsinet's own files are cached, since the files in ``config_dir`` may change between calls.
@@ -125,15 +127,15 @@ def composed(command: str, overrides: Sequence[str] | None, config_dir: Path | s
     return copy.deepcopy(_compose_packaged(command, lines))
 
 
-def typed(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
+def parse_overrides(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
     """Parse overrides into (key, value) pairs. A sweep gives its first value, and a deletion gives no pair."""
     parsed = (dimension(line, list) for line in as_list(overrides))
-    return list(dotted({setting.key: setting.values[0] for setting in parsed if setting}))
+    return list(flatten_config({setting.key: setting.values[0] for setting in parsed if setting}))
 
 
-def refuse_idle(overrides: Sequence[str] | None, uses: Sequence[Use]) -> None:
+def refuse_idle(overrides: Sequence[str] | None, uses: Sequence[ConfigContext]) -> None:
     """Raise InputError for the first of the user's overrides that has no effect in any of the ``uses``."""
-    refuse_idle_settings([(key, format_value(value)) for key, value in typed(overrides)], uses)
+    refuse_idle_settings([(key, format_value(value)) for key, value in parse_overrides(overrides)], uses)
 
 
 def unread_keys(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:
@@ -143,12 +145,12 @@ def unread_keys(command: str, overrides: Sequence[str] | None, config_dir: Path 
     """
     if not any(line.startswith(("+", "experiment")) for line in as_list(overrides)):
         return []
-    config = composed(command, overrides, config_dir)
+    config = compose_unresolved(command, overrides, config_dir)
     chosen = _config_of_chosen_files(command, overrides, config_dir)
     interpolated = interpolated_keys({name: config.get(name) for name in chosen})
     return [
         key
-        for key, _ in typed(overrides)
+        for key, _ in parse_overrides(overrides)
         if key.partition(".")[0] in config and not is_key_read(chosen, key, interpolated)
     ]
 
@@ -157,7 +159,7 @@ def unknown_setting_error(
     command: str, key: str, configs: Iterable[Config], where: str = "here"
 ) -> InputError:
     """Return the error for an unknown key. It suggests the closest setting in ``configs``, or in another model."""
-    names = {name for config in configs for name, _ in dotted(config) if "._" not in name}
+    names = {name for config in configs for name, _ in flatten_config(config) if "._" not in name}
     names = (names | {name.partition(".")[0] for name in names}) - {key}
     leaf = key.rpartition(".")[2]
     with_same_leaf = sorted(name for name in names if name.endswith(f".{leaf}"))
@@ -172,11 +174,11 @@ def unknown_setting_error(
     else:
         siblings = {name for name in names if name.rpartition(".")[0] == key.rpartition(".")[0]}
         similar = get_close_matches(key, names - {key.partition(".")[0]})
-        hint = suggest(key, similar or sorted(siblings or (name for name in names if "." not in name)))
+        hint = suggest_choice(key, similar or sorted(siblings or (name for name in names if "." not in name)))
     return InputError(f"{command} has no setting {key!r} {where}. {hint}")
 
 
-def options(group: str, config_dir: Path | str | None = None) -> list[str]:
+def group_options(group: str, config_dir: Path | str | None = None) -> list[str]:
     """Return the names that a config group such as ``model`` offers: its files, and those added in Python."""
     return sorted({*file_options(group, config_dir), *_ADDED_OPTIONS.get(group, ())})
 
@@ -212,16 +214,18 @@ def _config_of_chosen_files(
     command: str, overrides: Sequence[str] | None, config_dir: Path | str | None
 ) -> Config:
     """Return the config with only the overrides that choose files, limited to the command's own sections."""
-    sections = set(composed(command, (), config_dir))
+    sections = set(compose_unresolved(command, (), config_dir))
     if "task" in sections:  # train's logger is null by default, and so absent
         sections.add("logger")
-    config = composed(command, overrides, config_dir)
+    config = compose_unresolved(command, overrides, config_dir)
     choices = []
     for line in as_list(overrides):
         group = line.lstrip("+").partition("=")[0]
-        if options(group, config_dir) and (group in sections or group not in config):
+        if group_options(group, config_dir) and (group in sections or group not in config):
             choices.append(line)
-    return {key: node for key, node in composed(command, choices, config_dir).items() if key in sections}
+    return {
+        key: node for key, node in compose_unresolved(command, choices, config_dir).items() if key in sections
+    }
 
 
 def _models_with_setting(setting: str) -> list[str]:
@@ -261,7 +265,9 @@ def _compose_checked(command: str, overrides: tuple[str, ...], config_dir: Path 
         raise syntax_error(error.override, error) from error
     except MissingConfigException as error:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        raise InputError(f"There is no {group}={name}. {suggest(name, error.options or [])}") from error
+        raise InputError(
+            f"There is no {group}={name}. {suggest_choice(name, error.options or [])}"
+        ) from error
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         if unknown := re.match(r"Could not override '(.+?)'", str(error)):
             groups = [line for line in overrides if not re.match(rf"{re.escape(unknown[1])}=|[^=]*\.", line)]
@@ -315,7 +321,7 @@ def _without_builtin_augment(node: Config, overrides: Sequence[str]) -> Config:
     builtin: Any = OmegaConf.create(files("hsinet.configs").joinpath("augment/none.yaml").read_text())
     if node["_target_"] == builtin["_target_"] or not all(key in node for key in builtin):
         return node
-    given = {key for key, _ in typed(overrides)}
+    given = {key for key, _ in parse_overrides(overrides)}
     return {key: value for key, value in node.items() if key not in builtin or f"augment.{key}" in given}
 
 

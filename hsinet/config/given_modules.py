@@ -35,7 +35,7 @@ def register_models(
     return names
 
 
-def with_model(
+def add_model_override(
     model: ModelChoice | Sequence[ModelChoice] | None,
     overrides: Sequence[str] | None,
     config_dir: Path | str | None = None,

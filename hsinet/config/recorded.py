@@ -15,9 +15,9 @@ from typing import Any
 import yaml
 
 import hsinet
-from hsinet.building import Config, dotted
+from hsinet.building import Config, flatten_config
 from hsinet.config import as_list
-from hsinet.config.compose import key_of, may_name_code, options, settings
+from hsinet.config.compose import compose_settings, group_options, key_of, may_name_code
 from hsinet.errors import InputError
 from hsinet.formats.atomic import checksum
 from hsinet.runs.call import INIT_FROM, init_from_values, possible_input_paths
@@ -193,7 +193,8 @@ def _arguments_of_old_suite(config: Config, config_dir: Path | str | None) -> di
 def _old_network_overrides(models: Iterable[str], config_dir: Path | str | None) -> list[str]:
     """Return the overrides that turn off the network features added after 0.2, if any of the models is a network."""
     configs = (
-        settings("train", [f"model={_check_model_name(name, config_dir)}"], config_dir) for name in models
+        compose_settings("train", [f"model={_check_model_name(name, config_dir)}"], config_dir)
+        for name in models
     )
     has_network = any("tune" in config["model"] for config in configs)
     return ["model.tune=false", "model.ridge_blend=false"] if has_network else []
@@ -217,12 +218,14 @@ def _overrides_from_config(
     if command in ("train", "sweep") and "model" not in skipped_keys:
         choices.append(f"model={_check_model_name(config['model']['name'], config_dir)}")
     data_class = str(config.get("data", {}).get("_target_")).rpartition(".")[2]
-    choices += [f"data={name}" for name in options("data") if data_class.lower().startswith(name)]
+    choices += [f"data={name}" for name in group_options("data") if data_class.lower().startswith(name)]
 
     # The overrides that set values.
-    lines = _differing_overrides(config, settings(command, choices, config_dir))
+    lines = _differing_overrides(config, compose_settings(command, choices, config_dir))
     for name, model in models.items():
-        defaults = settings("train", [*recipe, f"model={_check_model_name(name, config_dir)}"], config_dir)
+        defaults = compose_settings(
+            "train", [*recipe, f"model={_check_model_name(name, config_dir)}"], config_dir
+        )
         lines |= _differing_overrides({"model": model}, defaults)
     if "model" in skipped_keys:
         skipped_keys += ["preprocess", "augment"]
@@ -239,7 +242,7 @@ def _overrides_from_config(
 
 def _check_model_name(name: str, config_dir: Path | str | None) -> str:
     """Return a recorded model's name. Raise InputError if no config file has that name."""
-    if name not in options("model", config_dir):
+    if name not in group_options("model", config_dir):
         raise InputError(
             f"The run's model {str(name)[:60]!r} is not part of hsinet. If it is yours, add --config-dir with the "
             "folder of configs that names it."
@@ -252,9 +255,9 @@ def _differing_overrides(config: Config, defaults: Config) -> dict[str, str]:
 
     A ``_target_`` of hsinet's own is skipped, since the class may have moved.
     """
-    known = dict(dotted(defaults))
+    known = dict(flatten_config(defaults))
     lines = {}
-    for key, value in dotted(config):
+    for key, value in flatten_config(config):
         if key.endswith("_target_") and str(value).startswith("hsinet."):
             continue
         if key in known and value != known[key]:

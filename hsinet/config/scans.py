@@ -29,7 +29,7 @@ from hsinet.formats.scan_files import IdPattern, ScanFiles, find_scans
 from hsinet.formats.stored.extract_record import Record, SavedCorrections
 from hsinet.formats.stored.saved_model import ScanMethod
 from hsinet.formats.stored.settings import CLASS, KIND
-from hsinet.idle import Use, refuse_idle_settings
+from hsinet.idle import ConfigContext, refuse_idle_settings
 from hsinet.imaging.indices import INDICES
 
 File = Path | str
@@ -52,7 +52,7 @@ class ScanFlags:
     method: ScanMethod | None = None  # how a saved model's training scans were read; replaces the defaults
 
     @property
-    def names_roi(self) -> bool:
+    def is_roi_chosen(self) -> bool:
         """Whether the user chose the region of interest, with ``roi=`` or with a flag that implies one."""
         return any(override.startswith("roi=") for override in self._overrides_with_implied_roi())
 
@@ -67,15 +67,15 @@ class ScanFlags:
             The checked settings, and a new record that lists the scans.
         """
         overrides = self._overrides_with_implied_roi()
-        if self.method and not self.names_roi and self.method.roi in ROI_KINDS.classes:
+        if self.method and not self.is_roi_chosen and self.method.roi in ROI_KINDS.classes:
             overrides.insert(0, f"roi={self.method.roi}")
         builtin_rois = {f"roi={name}" for name in ROI_KINDS.classes}
         needs_hydra = self.config_dir is not None or len(overrides) > 1 or not set(overrides) <= builtin_rois
         if needs_hydra:
-            from hsinet.config.compose import refuse_idle, settings, typed
+            from hsinet.config.compose import compose_settings, parse_overrides, refuse_idle
 
-            config = settings("extract", overrides, self.config_dir)
-            typed_keys = {key for key, _ in typed(self.overrides)}
+            config = compose_settings("extract", overrides, self.config_dir)
+            typed_keys = {key for key, _ in parse_overrides(self.overrides)}
         else:
             config = copy.deepcopy(default_config(overrides[0].removeprefix("roi=") if overrides else None))
             typed_keys = set()
@@ -92,7 +92,7 @@ class ScanFlags:
         else:
             typed_rois = [("roi", line.removeprefix("roi=")) for line in as_list(self.overrides)]
             refuse_idle_settings(typed_rois, [use])
-        checked = ExtractSettings.of(config)
+        checked = ExtractSettings.from_config(config)
         return checked, Record(checked.recorded(), sources, notes=notes)
 
     def _attach_plots(self, sources: dict[str, ScanFiles], config: Config) -> dict[str, ScanFiles]:
@@ -116,14 +116,14 @@ class ScanFlags:
         stored = dict(self.method.settings)
         roi = stored.pop("roi")
         composed = ROI_KINDS.stored(config["roi"])
-        if not self.names_roi or all(composed.get(key) == roi.get(key) for key in (KIND, CLASS)):
+        if not self.is_roi_chosen or all(composed.get(key) == roi.get(key) for key in (KIND, CLASS)):
             changed = {key.split(".")[1] for key in keys if key.startswith("roi.")}
             if self.centroids is not None:
                 changed |= {"plants"} & config["roi"].keys()  # it describes a file of centroids
             changed |= {"layer"} & config["roi"].keys()  # it describes a file of plots
             if self.method.pixels:  # the names are of painted examples, and not of regions
                 changed |= {"names"} & config["roi"].keys()
-            kept = ROI_KINDS.trusting(self.config_dir).config(roi, "The model")
+            kept = ROI_KINDS.with_user_classes(self.config_dir).config(roi, "The model")
             if "_target_" not in kept:
                 raise InputError(
                     "The model does not record which region of a scan to read. Choose one with roi=."
@@ -163,7 +163,7 @@ def default_config(roi: str | None) -> Config:
 
 def _scan_use(
     config: Config, sources: Collection[ScanFiles], centroids: File | None, maps: bool = False
-) -> Use:
+) -> ConfigContext:
     """Return the config with the facts about the scans from which the idle rules tell which settings matter."""
     kinds = {(source.kind, source.white is not None) for source in sources}
     present = {kind for kind, _ in kinds}
@@ -179,7 +179,7 @@ def _scan_use(
         "centroids": centroids,
         "maps": maps,
     }
-    return Use("extract", config, facts, rules=ExtractSettings.idle_rules)
+    return ConfigContext("extract", config, facts, rules=ExtractSettings.idle_rules)
 
 
 def _cube_headers(sources: Collection[ScanFiles]) -> Iterator[Header]:
@@ -217,7 +217,7 @@ def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: 
         )
     roi = record.settings["roi"][KIND]
     if any(source.kind != "spectrometer" for source in record.sources.values()):
-        record.notes += _method_notes(model.scan_method, roi, flags.names_roi, maps)
+        record.notes += _method_notes(model.scan_method, roi, flags.is_roi_chosen, maps)
     if method and method.id_pattern and _pattern_fits(method.id_pattern, record):
         record.id_pattern = method.id_pattern
     _reuse_training_choices(extraction, record, method, flags)
@@ -233,12 +233,12 @@ def _reuse_training_choices(
             extraction.use_centroids(method.centroids)
         else:
             choose_centroids(extraction, flags.centroids)
-    if method and SavedCorrections.of(None, Record(method.settings, {})) == extraction.saved:
+    if method and SavedCorrections.from_record(None, Record(method.settings, {})) == extraction.saved:
         for name, source in record.sources.items():
             by_digest = method.corrections.get(source.file.stem, {})
             if by_digest and (digest := content_digest(source)) in by_digest:
                 extraction.remembered[name] = by_digest[digest]
-    count = sum(corrections.by_hand for corrections in extraction.remembered.values())
+    count = sum(corrections.is_reviewed for corrections in extraction.remembered.values())
     if count:
         record.notes.append(
             f"Scans that keep the verdicts and corrections that they had in training: {count:,}."
@@ -251,7 +251,7 @@ def _scan_method_of(model: Any, scans: Sequence[File], flags: ScanFlags, maps: b
     A model of heartwood or sapwood that has no such record reads cubes with ``roi=disc``.
     """
     method: ScanMethod | None = model.scan_method
-    if method and not flags.names_roi and _takes_whole_scans(model, method, scans, maps):
+    if method and not flags.is_roi_chosen and _takes_whole_scans(model, method, scans, maps):
         return replace(
             method, roi="whole", settings=method.settings | {"roi": {KIND: "whole"}}, corrections={}
         )

@@ -11,22 +11,22 @@ from typing import Any
 
 import yaml
 
-from hsinet.building import Config, dotted
+from hsinet.building import Config, flatten_config
 from hsinet.config import as_list
 from hsinet.config.compose import (
-    composed,
+    compose_settings,
+    compose_unresolved,
+    group_options,
     interpolated_keys,
     is_key_read,
-    options,
+    parse_overrides,
     resolve_interpolations,
-    settings,
-    typed,
     unknown_setting_error,
     unread_keys,
 )
-from hsinet.errors import InputError, one_of, suggest, whole
+from hsinet.errors import InputError, check_choice, check_integer, suggest_choice
 from hsinet.evaluation.study import Samples, Study
-from hsinet.idle import IdleRule, Use, idle_error
+from hsinet.idle import ConfigContext, IdleRule, idle_error
 from hsinet.training.settings import FitSettings
 from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension, dimension, format_value
 from hsinet.tuning.scheduler import Setting
@@ -87,7 +87,7 @@ class Space:
             if axis and axis.key == "model":
                 self.models = list(dict.fromkeys(map(format_value, axis.values))) or self.models
             elif axis and axis.key == "seed" and axis.values:
-                seeds = list(dict.fromkeys(whole("seed", seed, 0, 2**32 - 1) for seed in axis.values))
+                seeds = list(dict.fromkeys(check_integer("seed", seed, 0, 2**32 - 1) for seed in axis.values))
                 self.seeds = seeds if len(seeds) > 1 else []
                 self._hydra_overrides.append(f"seed={seeds[0]}")
             elif axis and (axis.swept or axis.ordered or axis.key.startswith("model.")):
@@ -105,7 +105,7 @@ class Space:
     @property
     def sweep(self) -> SweepSettings:
         """The checked settings of the search itself."""
-        return SweepSettings.of(self.base, self.seeds)
+        return SweepSettings.from_config(self.base, self.seeds)
 
     def as_release(self, release: str) -> "Space":
         """Return a copy that has the defaults of release ``0.1`` or ``0.2``, to resume a search of that release."""
@@ -118,7 +118,7 @@ class Space:
 
     def options(self, group: str) -> list[str]:
         """Return the names that a config group offers, with the user's own."""
-        return options(group, self.config_dir)
+        return group_options(group, self.config_dir)
 
     def check(self, models: Sequence[Choice]) -> None:
         """Raise InputError for a typed setting that none of these models has."""
@@ -158,7 +158,7 @@ class Space:
         for model in models:
             ignored = [axis for axis in self.dimensions(model) if self._idle_reason([model], axis.key, None)]
             self._ignored[model] = ignored
-        for key, value in typed(self._hydra_overrides):
+        for key, value in parse_overrides(self._hydra_overrides):
             if reason := self._idle_reason(models, key, value, strict=False):
                 refusals[key] = idle_error(f"{key}={format_value(value)}", reason)
         for key, axis in self._typed_dimensions.items():
@@ -174,7 +174,7 @@ class Space:
     def effective(self, model: Choice, point: Point) -> tuple[Point, Config]:
         """Return a point without its idle values (such as a window without a derivative), and its config."""
         use = self._use(model, point)
-        kept = {key: value for key, value in point.items() if not use.reason_idle(key, "null", strict=True)}
+        kept = {key: value for key, value in point.items() if not use.idle_reason(key, "null", strict=True)}
         return kept, use.config if len(kept) == len(point) else self.config(model, kept)
 
     def name(self, model: Choice) -> str:
@@ -208,7 +208,7 @@ class Space:
             name.startswith((".", key)) or key.startswith(name) for name in interpolated for key in values
         )
         config = copy.deepcopy(template if needs_resolving else final)
-        for key, value in dotted(values):
+        for key, value in flatten_config(values):
             *path, leaf = key.split(".")
             node = config
             for name in path:
@@ -227,15 +227,15 @@ class Space:
             swept = self.dimensions(model)
             for values in islice(product(*(axis.extremes for axis in swept)), MAX_SETTINGS):
                 use = self._use(model, {axis.key: v for axis, v in zip(swept, values, strict=True)})
-                reason = use.reason_idle(key, format_value(value), strict)
+                reason = use.idle_reason(key, format_value(value), strict)
                 if not reason:
                     return ""
         return reason
 
-    def _use(self, model: Choice, point: Point) -> Use:
+    def _use(self, model: Choice, point: Point) -> ConfigContext:
         """Return the context in which the idle rules judge one trial."""
         facts = self._facts | ({"swept": True} if point else {})
-        return Use(self.command, self.config(model, point), facts, self._tasks, _IDLE_RULES)
+        return ConfigContext(self.command, self.config(model, point), facts, self._tasks, _IDLE_RULES)
 
     def _applicable_dimensions(self, model: Choice) -> list[Dimension]:
         """Return the overrides that this model has a setting for: those in ``sweep.params``, then the typed ones.
@@ -264,9 +264,11 @@ class Space:
         lines = tuple(f"{key}={format_value(value)}" for key, value in chosen.items())
         if lines not in self._templates:
             overrides = [*self._hydra_overrides, *lines]
-            raw = composed(self.command, overrides, self.config_dir)
+            raw = compose_unresolved(self.command, overrides, self.config_dir)
             if self._release == "0.1" and "experiment" not in self._typed_keys:
-                raw = composed(self.command, [*_overrides_for_0_1(raw), *overrides], self.config_dir)
+                raw = compose_unresolved(
+                    self.command, [*_overrides_for_0_1(raw), *overrides], self.config_dir
+                )
             if self._release and "tune" in raw["model"]:
                 raw = raw | {"model": _with_defaults_of_0_2(raw["model"])}
             self._templates[lines] = raw, resolve_interpolations(raw), interpolated_keys(raw)
@@ -322,7 +324,7 @@ def model_names(space: Space, given: str | Sequence[str], reference: str | None)
     known = space.options("model")
     for name in names:
         if name not in known:
-            raise InputError(f"There is no model {name!r}. {suggest(name, known)}")
+            raise InputError(f"There is no model {name!r}. {suggest_choice(name, known)}")
     if not names:
         raise InputError("Name the models to compare with --model.")
     space.check(names)
@@ -339,12 +341,14 @@ def suitable_models(space: Space, names: Sequence[str], study: Study) -> list[st
 
 def _unsuitable_reason(space: Space, name: str, study: Study) -> str:
     """Return why a model cannot be built for the study even with its default settings, or an empty string."""
-    if not Setting.of({}, space.config(name, {}), study.tasks).fault:
+    if not Setting.from_config({}, space.config(name, {}), study.tasks).fault:
         return ""
-    return Setting.of({}, settings("train", [f"model={name}"], space.config_dir), study.tasks).fault
+    return Setting.from_config(
+        {}, compose_settings("train", [f"model={name}"], space.config_dir), study.tasks
+    ).fault
 
 
-class FairSpace(Space):
+class BenchmarkSpace(Space):
     """A benchmark's search space, in which every model also chooses among the same treatments of the spectra.
 
     The treatments are the files in ``benchmark.inputs``. A typed ``preprocess.*`` setting changes each of them, and a
@@ -361,7 +365,7 @@ class FairSpace(Space):
         """Return the errors for idle settings, as :meth:`Space.idle` does. Also drop treatments that cannot be used."""
         if "benchmark.inputs" not in self._typed_keys:  # the table may have too few bands for a default
             for name, treatment in list(self._offered_treatments.items())[1:]:
-                if Setting.of({}, super().config("pls", treatment | {_SCATTER: None}), tasks).fault:
+                if Setting.from_config({}, super().config("pls", treatment | {_SCATTER: None}), tasks).fault:
                     self._unusable.add(name)
         refusals = super().idle(models, facts, tasks)
         if "benchmark.inputs" in self._typed_keys and (
@@ -400,7 +404,10 @@ class FairSpace(Space):
         for name, treatment in ({} if self._chooses_treatments(model) else self._offered_treatments).items():
             if name in self._unusable:
                 continue
-            if treatment.get(_SCATTER) == "both" and Use(self.command, self._template(model)).closed_form:
+            if (
+                treatment.get(_SCATTER) == "both"
+                and ConfigContext(self.command, self._template(model)).closed_form
+            ):
                 treatments[f"{name}_without_snv"] = treatment | {_SCATTER: None}
                 treatments[f"{name}_with_snv"] = treatment | {_SCATTER: "snv"}
             else:
@@ -431,7 +438,7 @@ class FairSpace(Space):
         names = self.base["benchmark"]["inputs"] or []
         offered: dict[str, Point] = {}
         for name in names if isinstance(names, list) else [names]:
-            one_of("benchmark.inputs", name, self.options("preprocess"))
+            check_choice("benchmark.inputs", name, self.options("preprocess"))
             section = self._compose_files("pls", {"preprocess": name})[1]["preprocess"]
             treatment = {f"preprocess.{key}": section.get(key) for key in _TREATMENT_KEYS}
             treatment = {key: value for key, value in treatment.items() if key not in self._typed_keys}
@@ -483,8 +490,12 @@ def config_as_yaml(
     A sweep or a benchmark has one document for each model, with the swept overrides in ``sweep.params``.
     """
     if command not in ("sweep", "benchmark"):
-        return yaml.safe_dump(settings(command, overrides, config_dir), sort_keys=False, allow_unicode=True)
-    space = Space(command, overrides, config_dir) if command == "sweep" else FairSpace(overrides, config_dir)
+        return yaml.safe_dump(
+            compose_settings(command, overrides, config_dir), sort_keys=False, allow_unicode=True
+        )
+    space = (
+        Space(command, overrides, config_dir) if command == "sweep" else BenchmarkSpace(overrides, config_dir)
+    )
     chosen: Sequence[str | None] = space.models
     if command == "benchmark":
         named = [*models, *filter(None, chosen)]

@@ -11,11 +11,11 @@ import numpy as np
 
 from hsinet.building import Config, build
 from hsinet.config.space import Space
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.evaluation.study import Study
-from hsinet.extraction.method import method_behind
+from hsinet.extraction.method import find_scan_method
 from hsinet.formats.bands import Bands
-from hsinet.formats.tables.conditions import Conditions, spelt
+from hsinet.formats.tables.conditions import Conditions, normalise_conditions
 from hsinet.formats.tables.read import TableInput
 from hsinet.preprocessing.pipeline import Preprocess
 
@@ -36,7 +36,7 @@ class StudyInput:
     @property
     def flags(self) -> dict[str, Any]:
         """The fields by name, as keyword arguments of the data module."""
-        return vars(self) | {"test": spelt("--test", self.test) or None}
+        return vars(self) | {"test": normalise_conditions("--test", self.test) or None}
 
     @property
     def recorded(self) -> dict[str, Any]:
@@ -56,10 +56,10 @@ class StudyInput:
         if not getattr(data, "targets", True):
             table = data.read()
             raise InputError(
-                f"Name a column to predict with --target. {table.source} has {some(table.facts)}."
+                f"Name a column to predict with --target. {table.source} has {first_few(table.facts)}."
             )
         data.setup()
-        return replace(data.study, scan_method=method_behind(self.table.sources, data.study.table))
+        return replace(data.study, scan_method=find_scan_method(self.table.sources, data.study.table))
 
 
 def band_choices(space: Space, models: Sequence[str | None]) -> Iterator[Config]:

@@ -14,9 +14,9 @@ import yaml
 
 from hsinet.config import as_list
 from hsinet.config.compose import key_of, may_name_code
-from hsinet.config.space import FairSpace, model_names
+from hsinet.config.space import BenchmarkSpace, model_names
 from hsinet.config.study import StudyInput
-from hsinet.errors import InputError, number, suggest, whole
+from hsinet.errors import InputError, check_integer, check_number, suggest_choice
 from hsinet.formats.tables.read import TableInput
 
 _SUITE_KEYS = ("tables", "models", "reference", "seeds", "overrides", "folder")
@@ -97,12 +97,12 @@ def suite_plan(
         raise InputError(
             "A suite keeps no learning curves. Leave out logger=, or run one table without --seeds."
         )
-    space = FairSpace(list(lines.values()), config_dir)
+    space = BenchmarkSpace(list(lines.values()), config_dir)
     if space.seeds and seeds is not None:
         raise InputError("--seeds and a list after seed= both say which seeds to use. Keep one.")
     count = plan.count if seeds is None else seeds
-    first = whole("seed", space.base["seed"], 0, 2**32 - 1)
-    repeats = space.seeds or range(first, first + whole("seeds", count, most=MAX_SEEDS))
+    first = check_integer("seed", space.base["seed"], 0, 2**32 - 1)
+    repeats = space.seeds or range(first, first + check_integer("seeds", count, most=MAX_SEEDS))
     settings = space.base["benchmark"]
     listed = {suite_model.name: suite_model for suite_model in plan.suite_models}
     if "benchmark.models" in lines and (named or listed):
@@ -119,7 +119,7 @@ def suite_plan(
         if suite_model.model not in known:
             others = [name for name in listed if name != suite_model.name]
             raise InputError(
-                f"There is no model {suite_model.model!r}. {suggest(suite_model.model, [*known, *others])}"
+                f"There is no model {suite_model.model!r}. {suggest_choice(suite_model.model, [*known, *others])}"
             )
     for key in ("seed", "benchmark.reference", "benchmark.models"):
         lines.pop(key, None)
@@ -210,7 +210,7 @@ def _parse_published(figure: Any) -> Published:
         score = float(str(figure["score"]))
     except ValueError:
         raise InputError(f"score must be a number, such as 0.36, not {figure['score']!r}.") from None
-    return Published(number("score", score), str(_get_text(figure, "citation")))
+    return Published(check_number("score", score), str(_get_text(figure, "citation")))
 
 
 def _parse_overrides(entry: Mapping[str, Any], allowed: tuple[str, ...]) -> list[str]:
@@ -247,7 +247,7 @@ def _check_keys(entry: Any, known: Sequence[str], needed: Sequence[str] = ()) ->
         raise InputError(f"Expected keys with values, such as '{known[0]}: ...', not {str(entry)[:60]!r}.")
     for key in entry:
         if key not in known:
-            raise InputError(f"There is no key {key!r}. {suggest(key, known)}")
+            raise InputError(f"There is no key {key!r}. {suggest_choice(key, known)}")
     for key in needed:
         if not entry.get(key):
             raise InputError(f"This entry needs the key {key!r}.")

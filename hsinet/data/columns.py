@@ -111,10 +111,10 @@ def header_words(header: str) -> list[str]:
 
 
 @lru_cache(maxsize=4096)
-def role_of(header: str) -> Role | None:
+def role_of_header(header: str) -> Role | None:
     """Return the :class:`Role` that a column's header suggests, such as family or block, or None.
 
-    >>> [role_of(name).name for name in ("Half-sib family", "TreeNo", "date of scan", "heading date")]
+    >>> [role_of_header(name).name for name in ("Half-sib family", "TreeNo", "date of scan", "heading date")]
     ['FAMILY', 'INDIVIDUAL', 'DATE', 'TRAIT']
     """
     words = header_words(header)
@@ -128,12 +128,12 @@ def role_of(header: str) -> Role | None:
     return Role.TRAIT if any(_ROLES.get(word) is Role.TRAIT for word in words) else role
 
 
-def is_ambiguous(header: str) -> bool:
+def is_ambiguous_header(header: str) -> bool:
     """Whether a header that suggests a role, such as "wound site", could also be the name of a trait.
 
     That is so if it has a word that belongs to no role, or only words with two meanings, such as "season".
 
-    >>> [is_ambiguous(name) for name in ("trial site", "seed source", "wound site", "season")]
+    >>> [is_ambiguous_header(name) for name in ("trial site", "seed source", "wound site", "season")]
     [False, False, True, True]
     """
     words = [word for word in header_words(header) if word != "of"]
@@ -159,11 +159,11 @@ def parent_side(header: str) -> str | None:
     return "sire" if _ROLES.get(word) is Role.FATHER else None
 
 
-def groups_by_header(header: str) -> str | None:
+def guess_group_kind(header: str) -> str | None:
     """Guess from the group column's header what the groups are: ``parents``, ``families``, ``genotypes`` or None."""
     name = header.rpartition(":")[2]
     key = header_key(name)
-    role = role_of(name)
+    role = role_of_header(name)
     if key in ("id", "name") or re.search("cross|pedigree", key):  # a cross of lines is one hybrid
         return "genotypes"
     if role in (Role.FAMILY, Role.FATHER, Role.PARENT):
@@ -188,11 +188,11 @@ def _role_of_ending(words: list[str]) -> Role | None:
 
 def columns_with_role(table: Table, *roles: Role) -> list[str]:
     """Return the headers that suggest one of ``roles``, ordered by role."""
-    names = [name for role in roles for name in table.facts if role_of(name) is role]
+    names = [name for role in roles for name in table.facts if role_of_header(name) is role]
     return [name for name in names if _has_scalar_cells(table.facts[name])]
 
 
-def plain_columns(table: Table) -> dict[str, pd.Series]:
+def scalar_columns(table: Table) -> dict[str, pd.Series]:
     """Return the non-spectral columns by header, except those whose cells are lists or records (as in Parquet)."""
     return {name: cells for name, cells in table.facts.items() if _has_scalar_cells(cells)}
 
@@ -204,11 +204,11 @@ def _has_scalar_cells(cells: pd.Series) -> bool:
 
 def trait_columns(table: Table) -> list[str]:
     """Return the headers of the likely traits: columns named like a trait, and numeric ones with no other role."""
-    names = [name for name in plain_columns(table) if header_words(name) and name not in _PIXEL_POSITIONS]
+    names = [name for name in scalar_columns(table) if header_words(name) and name not in _PIXEL_POSITIONS]
     numeric = [
-        name for name in names if role_of(name) in _MAY_BE_TRAITS and mostly_numbers(table.facts[name])
+        name for name in names if role_of_header(name) in _MAY_BE_TRAITS and mostly_numbers(table.facts[name])
     ]
-    return [name for name in names if role_of(name) is Role.TRAIT or name in numeric]
+    return [name for name in names if role_of_header(name) is Role.TRAIT or name in numeric]
 
 
 def material_columns(table: Table) -> list[str]:
@@ -232,7 +232,7 @@ def assay_columns(table: Table) -> list[str]:
     The candidates are the traits, and the columns of a joined sheet that have no other role. Returns the headers of
     the candidates that are at least half empty, or else of the joined candidates that have any empty cell.
     """
-    joined = [name for name in table.joined if role_of(name) in (Role.TRAIT, *_MAY_BE_TRAITS)]
+    joined = [name for name in table.joined if role_of_header(name) in (Role.TRAIT, *_MAY_BE_TRAITS)]
     shares = {name: table.facts[name].notna().mean() for name in [*trait_columns(table), *joined]}
     mostly_empty = [name for name in shares if 0 < shares[name] <= 0.5]
     return mostly_empty or [name for name in joined if 0 < shares[name] < 1]
@@ -244,7 +244,7 @@ def has_decimals(cells: pd.Series) -> bool:
     return bool(distinct.str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").mean() > 0.5)
 
 
-def lenient_numbers(cells: pd.Series) -> np.ndarray:
+def to_numbers_or_nan(cells: pd.Series) -> np.ndarray:
     """Convert a column to floats, shape (rows,), with NaN instead of an error for a cell that is not a number."""
     if not pd.api.types.is_numeric_dtype(cells):
         cells = pd.to_numeric(cells.astype(str).str.replace(",", "."), errors="coerce")
@@ -252,16 +252,16 @@ def lenient_numbers(cells: pd.Series) -> np.ndarray:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def positions_in(cells: pd.Series) -> np.ndarray | None:
+def parse_field_positions(cells: pd.Series) -> np.ndarray | None:
     """Convert field row or column labels such as 7, R07 or G to numeric positions, shape (rows,).
 
     An empty cell gives NaN. Returns None if the labels are of any other form.
 
-    >>> positions_in(pd.Series(["R2", "R10", None])), positions_in(pd.Series(["B", "AA"]))
+    >>> parse_field_positions(pd.Series(["R2", "R10", None])), parse_field_positions(pd.Series(["B", "AA"]))
     (array([ 2., 10., nan]), array([ 2., 27.]))
     """
     codes, distinct = pd.factorize(cells)
-    numbers = lenient_numbers(pd.Series(distinct))
+    numbers = to_numbers_or_nan(pd.Series(distinct))
     if 2 * np.isnan(numbers).sum() < len(numbers):
         return np.append(numbers, np.nan)[codes]
     names = pd.Series([as_text(cell).casefold() for cell in distinct], dtype=str)
@@ -281,7 +281,7 @@ def _letters_to_number(letters: str) -> int:
     return sum((ord(letter) - ord("a") + 1) * 26**power for power, letter in enumerate(letters[::-1]))
 
 
-def with_yes_or_no_as_numbers(table: Table, traits: Collection[str], lowered: Collection[str] = ()) -> Table:
+def encode_binary_traits(table: Table, traits: Collection[str], lowered: Collection[str] = ()) -> Table:
     """Return the table with two-state traits, such as yes/no or alive/dead, converted to 1 and 0.
 
     Yes is always 1. The good state (alive, resistant) is 1 too, unless the trait is in ``lowered``, the traits that
@@ -329,14 +329,14 @@ def _encode_binary_trait(
 
 
 @dataclass(frozen=True)
-class Words:
+class TrialNouns:
     """The nouns that messages use for a trial's groups (family, line, ...) and for its records (tree, plot, ...)."""
 
     group: str = "family"
     record: str = "tree"
 
     @classmethod
-    def of(cls, table: Table, group: str, of_crosses: bool = False) -> "Words":
+    def from_table(cls, table: Table, group: str, of_crosses: bool = False) -> "TrialNouns":
         """Choose the nouns from the table's headers.
 
         Args:
@@ -345,12 +345,12 @@ class Words:
             of_crosses: Whether each group is a cross of two parents.
 
         >>> from hsinet.formats.tables import read_table
-        >>> words = Words.of(read_table(pd.DataFrame({"Variety ID": ["a"]})), "Variety ID")
+        >>> words = TrialNouns.from_table(read_table(pd.DataFrame({"Variety ID": ["a"]})), "Variety ID")
         >>> words.groups, words.records
         ('varieties', 'plots')
         """
         header = group.rpartition(":")[2]
-        default_noun = "genotype" if groups_by_header(header) == "genotypes" else "family"
+        default_noun = "genotype" if guess_group_kind(header) == "genotypes" else "family"
         noun = _last_noun(header, _GROUP_NOUNS) or default_noun
         if of_crosses and noun != "hybrid":
             noun = "cross"
@@ -372,10 +372,10 @@ class Words:
         """The plural of the word for a record, such as "trees"."""
         return self.record + "s"
 
-    def reworded(self, text: str) -> str:
+    def substitute_nouns(self, text: str) -> str:
         """Replace "family" and "tree" in a message by this trial's nouns. Quoted text is left unchanged.
 
-        >>> Words("line", "plot").reworded("Families differ in 'tree' for each family's trees.")
+        >>> TrialNouns("line", "plot").substitute_nouns("Families differ in 'tree' for each family's trees.")
         "Lines differ in 'tree' for each line's plots."
         """
         replacements = {
@@ -391,7 +391,7 @@ class Words:
 
 def individual_columns(table: Table) -> list[str]:
     """Return the headers of the columns that identify single trees, plants or animals."""
-    return [name for name in columns_with_role(table, Role.INDIVIDUAL) if not is_ambiguous(name)]
+    return [name for name in columns_with_role(table, Role.INDIVIDUAL) if not is_ambiguous_header(name)]
 
 
 def _last_noun(header: str, nouns: str) -> str | None:
@@ -430,7 +430,7 @@ def relatives_column(table: Table) -> str | None:
     return names[0] if names else None
 
 
-def guessed_groups(table: Table, name: str) -> np.ndarray:
+def read_groups_leniently(table: Table, name: str) -> np.ndarray:
     """Return each row's group, shape (rows,), from a column that the user did not choose.
 
     Unlike ``table.groups``, this never refuses a name that might be a code for unknown. It keeps the name as a
@@ -464,10 +464,13 @@ def find_group(
     for name in grouping_columns(table):
         if name in values:
             continue
-        if any(role_of(name) != role_of(other) and pd.notna(usable[other]).all() for other in usable):
+        if any(
+            role_of_header(name) != role_of_header(other) and pd.notna(usable[other]).all()
+            for other in usable
+        ):
             break  # a wider kind of group already covers every row
-        labels = guessed_groups(table, name)
-        if role_of(name) in REPEATS and table.ids is not None:
+        labels = read_groups_leniently(table, name)
+        if role_of_header(name) in REPEATS and table.ids is not None:
             numbers_repeat_scans = _count_split_units(table.ids, labels)
             if numbers_repeat_scans or (
                 pd.notna(table.ids).all() and not _count_split_units(labels, table.ids)
@@ -484,8 +487,8 @@ def find_group(
         return _group_pixels_by_scan(table) if table.find(_PIXEL_SCAN) and parts is None else (None, None)
 
     # Among the columns of the widest kind, prefer one that splits no group of another, and then the fullest.
-    widest_role = role_of(next(iter(usable)))
-    candidates = [name for name in usable if role_of(name) is widest_role]
+    widest_role = role_of_header(next(iter(usable)))
+    candidates = [name for name in usable if role_of_header(name) is widest_role]
     splits = {
         name: sum(_count_split_units(usable[other], usable[name]) for other in candidates if other != name)
         for name in candidates
@@ -575,24 +578,24 @@ def design_columns(table: Table, targets: Collection[str]) -> list[DesignColumn]
     They are named like a part of the design, hold dates or repeated words, or number batches of similar size. The
     ``targets``, and grades that were made by binning a measurement, are left out.
     """
-    facts = {name: cells for name, cells in plain_columns(table).items() if name not in _PIXEL_POSITIONS}
-    numbers = {name: lenient_numbers(cells) for name, cells in facts.items() if mostly_numbers(cells)}
+    facts = {name: cells for name, cells in scalar_columns(table).items() if name not in _PIXEL_POSITIONS}
+    numbers = {name: to_numbers_or_nan(cells) for name, cells in facts.items() if mostly_numbers(cells)}
     found = {name: _design_column(name, cells, numbers.get(name)) for name, cells in facts.items()}
     measured = [values for name, values in numbers.items() if not found[name] and np.nansum(values % 1) > 0]
     return [
         column
         for column in filter(None, found.values())
         if column.name not in targets
-        and (column.by_name or not any(cut_from(column.levels, values) for values in measured))
+        and (column.by_name or not any(is_binned_from(column.levels, values) for values in measured))
     ]
 
 
-def cut_from(levels: np.ndarray, values: np.ndarray) -> bool:
+def is_binned_from(levels: np.ndarray, values: np.ndarray) -> bool:
     """Whether ``levels`` (rows,) look like bins of ``values`` (rows,), as grades made from a measurement do.
 
     The ranges of such levels touch each other. The ranges of batches overlap, or lie far apart.
 
-    >>> cut_from(np.array([0, 0, 1, 1]), np.array([1.0, 2.0, 2.1, 4.0]))
+    >>> is_binned_from(np.array([0, 0, 1, 1]), np.array([1.0, 2.0, 2.1, 4.0]))
     True
     """
     ranges = pd.Series(values).groupby(levels).agg(["min", "max"]).dropna().sort_values(["min", "max"])
@@ -606,7 +609,7 @@ def _design_column(name: str, cells: pd.Series, numbers: np.ndarray | None) -> D
 
     ``numbers`` (rows,) are the cells as floats, or None for a column of text.
     """
-    role = role_of(name)
+    role = role_of_header(name)
     if role is Role.TRAIT:
         return None
     by_name = role in DESIGN

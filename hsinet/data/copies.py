@@ -28,7 +28,7 @@ _MAX_BANDS = 256
 _MAX_DISTANCES = 10_000_000  # computed at a time: 80 MB
 
 
-def crossed(*columns: np.ndarray) -> np.ndarray:
+def combination_codes(*columns: np.ndarray) -> np.ndarray:
     """Give each combination of the columns' values an integer code, shape (rows,), in order of first appearance.
 
     None counts as a value like any other.
@@ -46,12 +46,12 @@ def first_rows(codes: np.ndarray) -> np.ndarray:
 
 def link_equal_keys(rows: np.ndarray, *keys: np.ndarray) -> np.ndarray:
     """Link each of ``rows`` to the first of ``rows`` that has the same value in all ``keys``. Returns (2, links)."""
-    codes = crossed(*keys)
+    codes = combination_codes(*keys)
     links = np.stack([rows, rows[first_rows(codes)][codes]])
     return links[:, links[0] != links[1]]
 
 
-def joined(units: np.ndarray, links: np.ndarray, largest: float = MAX_SAMPLE_SHARE) -> np.ndarray:
+def merge_linked_units(units: np.ndarray, links: np.ndarray, largest: float = MAX_SAMPLE_SHARE) -> np.ndarray:
     """Merge the units (codes, shape (rows,)) that ``links`` (2, links) connect, and return the new codes.
 
     A set of linked units stays unmerged if it would hold more than the share ``largest`` of all rows.
@@ -70,7 +70,7 @@ def joined(units: np.ndarray, links: np.ndarray, largest: float = MAX_SAMPLE_SHA
 # Spectra
 
 
-def equal_spectra(spectra: np.ndarray) -> np.ndarray:
+def link_equal_spectra(spectra: np.ndarray) -> np.ndarray:
     """Return links (2, links) between the rows of ``spectra`` (rows, bands) that are exactly equal.
 
     Flat spectra are ignored. Nothing is linked if the spectra have at most 8 bands and are so coarse that they agree
@@ -289,7 +289,7 @@ class Ties:
         """
         rows = np.flatnonzero(~np.isnan(trait))
         if samples.max() + 1 < len(samples):
-            rows = rows[first_rows(crossed(samples[rows], trait[rows]))]
+            rows = rows[first_rows(combination_codes(samples[rows], trait[rows]))]
         values, ranks, counts = np.unique(trait[rows], return_inverse=True, return_counts=True)
         are_codes = len(values) <= 30 and counts.sum() > 30 * len(values) and not (values % 1).any()
         if len(values) < MIN_DISTINCT_VALUES or are_codes:
@@ -321,7 +321,7 @@ class Ties:
         rank[samples[self.rows]] = self.ranks
         links = links[:, np.abs(np.subtract(*rank[samples[links]])) <= 1]  # only these count below
         ends = np.sort(samples[links], 0)
-        distinct = first_rows(crossed(*ends))
+        distinct = first_rows(combination_codes(*ends))
         links = links[:, distinct[ends[0, distinct] != ends[1, distinct]]]
         steps = np.abs(rank[samples[links[0]]] - rank[samples[links[1]]])
         equal = links[:, steps == 0]

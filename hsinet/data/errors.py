@@ -16,10 +16,10 @@ import numpy as np
 import pandas as pd
 
 from hsinet.data.columns import material_columns, relatives_column
-from hsinet.data.copies import crossed
-from hsinet.data.spectrum_errors import Fault, adjacent_bands, find_faulty_spectra, find_stray_readings
+from hsinet.data.copies import combination_codes
+from hsinet.data.spectrum_errors import Fault, adjacent_bands, find_faulty_spectra, find_spikes
 from hsinet.data.value_errors import Evidence, Finding, judge_values
-from hsinet.errors import InputError, one_of, some
+from hsinet.errors import InputError, check_choice, first_few
 from hsinet.formats.numbers import find_missing_codes
 from hsinet.formats.tables import Table
 
@@ -73,7 +73,7 @@ def screen_values(
             if name in traits
             else _CheckedColumn.from_covariate(table, name)
         )
-        action = action_for(table, outliers, name)
+        action = outlier_action(table, outliers, name)
         is_suspect = trait.findings >= Finding.CONTRADICTED_BY_SPECTRUM
         if action == "keep":
             trait.note(is_suspect, "Kept, by outliers=keep")
@@ -117,7 +117,7 @@ def screen_spectra(
     Returns:
         The table, in which each dropped spectrum is NaN, as if the sample had not been scanned.
     """
-    action = action_for(table, outliers, SPECTRA)
+    action = outlier_action(table, outliers, SPECTRA)
     table = replace(table, screened=True)
     changes: list[tuple[tuple[Any, Any], float]] = []  # an index into the spectra, and the new value there
     for tissue, part in table.bands.tissues.items() if len(table.bands) else ():
@@ -139,7 +139,7 @@ def screen_spectra(
             _report_faults(table, action, finding, places)
             if action == "drop":
                 changes.append(((list(faults), part), np.nan))
-        spikes = [] if action == "keep" else list(find_stray_readings(spectra, is_valid))
+        spikes = [] if action == "keep" else list(find_spikes(spectra, is_valid))
         if spikes:
             places = _describe_first_few(spikes, partial(_describe_spike, table, spectra, headers))
             table.note(
@@ -158,7 +158,7 @@ def screen_spectra(
     return table
 
 
-def action_for(table: Table, outliers: Outliers, name: str) -> str:
+def outlier_action(table: Table, outliers: Outliers, name: str) -> str:
     """Return ``refuse``, ``drop`` or ``keep``: what ``outliers`` says for the column ``name``, or for ``SPECTRA``."""
     actions = _parse_actions(outliers)
     for subject, action in actions.items():
@@ -184,7 +184,7 @@ def _parse_actions(outliers: Outliers) -> dict[str, str]:
     actions = {}
     for item in outliers if isinstance(outliers, list | tuple) else [outliers]:
         action, _, subject = str(item).partition(":")
-        actions[subject.strip()] = one_of("outliers", action, ("refuse", "drop", "keep"))
+        actions[subject.strip()] = check_choice("outliers", action, ("refuse", "drop", "keep"))
     return actions
 
 
@@ -194,7 +194,7 @@ def _refuse_unknown_names(table: Table, outliers: Outliers, traits: Sequence[str
     for subject in filter(None, _parse_actions(outliers)):
         if (table.find(subject) or subject.casefold()) not in checked:
             raise InputError(
-                f"outliers names {subject!r}, which is not checked in this run. Name one of {some(checked)}."
+                f"outliers names {subject!r}, which is not checked in this run. Name one of {first_few(checked)}."
             )
 
 
@@ -227,7 +227,7 @@ def _level_codes(table: Table, columns: Sequence[str]) -> np.ndarray | None:
         return None
     cells = [pd.factorize(table.facts[name])[0] for name in columns]
     is_empty = np.min(cells, 0) < 0
-    return crossed(*cells, np.where(is_empty, np.arange(len(table)), -1))
+    return combination_codes(*cells, np.where(is_empty, np.arange(len(table)), -1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -331,7 +331,7 @@ def _describe_spike(table: Table, spectra: np.ndarray, headers: Sequence[str], r
 
 def _describe_fault(table: Table, spectra: np.ndarray, headers: Sequence[str], row: int, fault: Fault) -> str:
     """Describe one faulty spectrum for a message: its file and line, and what is wrong with it."""
-    return f"{table.where(row)}: {fault.in_words(spectra[row], headers)}"
+    return f"{table.where(row)}: {fault.describe(spectra[row], headers)}"
 
 
 def _report_faults(table: Table, action: str, finding: str, places: list[str]) -> None:

@@ -13,8 +13,8 @@ from hsinet.data.columns import (
     Role,
     columns_with_role,
     has_decimals,
-    plain_columns,
-    role_of,
+    role_of_header,
+    scalar_columns,
 )
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import header_key, to_labels
@@ -43,7 +43,9 @@ def lab_names(table: Table) -> np.ndarray:
     """
     names = sample_names(table)
     if names is None:
-        text_columns = (header for header, cells in plain_columns(table).items() if not mostly_numbers(cells))
+        text_columns = (
+            header for header, cells in scalar_columns(table).items() if not mostly_numbers(cells)
+        )
         names = _first_unique_names(table, text_columns)
     if names is None and (headers := columns_with_role(table, Role.SAMPLE)):
         names = None if has_decimals(table.facts[headers[0]]) else _as_names(table.facts[headers[0]])
@@ -58,13 +60,13 @@ def name_columns(table: Table) -> pd.DataFrame:
     joined sheet. If no column is unique for each row, as with repeat scans, every column that may hold names is
     included.
     """
-    columns = plain_columns(table)
+    columns = scalar_columns(table)
     places = [header for header in columns if header_key(header) in _TRAY_POSITIONS]
     wanted = {table.find("tray"), *places} if places and table.find("tray") else set()
     for header, cells in columns.items():
         wanted.update(table.parts(header))
         is_joined_name = header in table.joined and (
-            role_of(header) in (*RELATIVES, *REPEATS, *DESIGN) or not mostly_numbers(cells)
+            role_of_header(header) in (*RELATIVES, *REPEATS, *DESIGN) or not mostly_numbers(cells)
         )
         if _is_sample_name_header(header) or is_joined_name:
             wanted.add(header)
@@ -85,12 +87,14 @@ def _candidate_name_columns(table: Table) -> list[str]:
 
     They are headers such as ``Sample Name``, ``plot`` or ``label``, and the first column if it holds text.
     """
-    columns = plain_columns(table)
-    headers = [header for header in columns if _is_sample_name_header(header) or role_of(header) in REPEATS]
+    columns = scalar_columns(table)
+    headers = [
+        header for header in columns if _is_sample_name_header(header) or role_of_header(header) in REPEATS
+    ]
     headers += filter(_OTHER_NAME.search, columns)
     for header, cells in list(columns.items())[:1]:
         is_unnamed = header == "column 1"  # as R and pandas write their row names
-        may_name = header != "quantity" and (is_unnamed or role_of(header) in (None, Role.GENOTYPE))
+        may_name = header != "quantity" and (is_unnamed or role_of_header(header) in (None, Role.GENOTYPE))
         has_leading_zeros = cells.head(100).astype("str").str.fullmatch("0[0-9]+").any()
         if may_name and (has_leading_zeros or not mostly_numbers(cells)):
             headers.append(header)
@@ -108,7 +112,7 @@ def _first_unique_names(table: Table, headers: Iterable[str]) -> np.ndarray | No
 
 def _is_sample_name_header(header: str) -> bool:
     """Whether a header, such as ``sample``, ``name`` or ``barcode``, says that its column names the samples."""
-    return role_of(header) is Role.SAMPLE or _NAME.fullmatch(header_key(header)) is not None
+    return role_of_header(header) is Role.SAMPLE or _NAME.fullmatch(header_key(header)) is not None
 
 
 def _as_names(cells: pd.Series) -> np.ndarray:

@@ -15,8 +15,15 @@ import numpy as np
 import pandas as pd
 
 from hsinet.data import copies
-from hsinet.data.columns import lenient_numbers, trait_columns
-from hsinet.data.copies import Neighbours, Ties, crossed, first_rows, joined, link_equal_keys
+from hsinet.data.columns import to_numbers_or_nan, trait_columns
+from hsinet.data.copies import (
+    Neighbours,
+    Ties,
+    combination_codes,
+    first_rows,
+    link_equal_keys,
+    merge_linked_units,
+)
 from hsinet.errors import InputError
 from hsinet.formats.tables import Table
 
@@ -31,7 +38,7 @@ _SCAN_NUMBER = re.compile(
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class RepeatFinder:
     """The data that show which rows of a table are repeat scans of the same sample.
 
     Attributes:
@@ -47,11 +54,13 @@ class Rows:
     measurements: Sequence[np.ndarray] = ()
 
     @classmethod
-    def of(cls, table: Table, targets: Sequence[np.ndarray] = (), bands: np.ndarray | None = None) -> "Rows":
+    def from_table(
+        cls, table: Table, targets: Sequence[np.ndarray] = (), bands: np.ndarray | None = None
+    ) -> "RepeatFinder":
         """Collect a table's spectra, ids and traits. ``targets`` are (rows,) each; ``bands`` masks the bands to use."""
         spectra = table.spectra if bands is None or bands.all() else table.spectra[:, bands]
         others = trait_columns(table)[:_MAX_COLUMNS] if len(targets) else []
-        return cls(spectra, targets, table.ids, [lenient_numbers(table.facts[name]) for name in others])
+        return cls(spectra, targets, table.ids, [to_numbers_or_nan(table.facts[name]) for name in others])
 
     def samples(self, *partitions: np.ndarray | None) -> np.ndarray:
         """Find the rows that are the same sample, and return a sample code for each row, shape (rows,).
@@ -95,14 +104,14 @@ class Rows:
         """
         assayed = np.any([pd.notna(column) for column in self.targets], 0)
         samples = self._merge_by_spectra(known)[0]
-        misplaced = stray_rows(crossed(samples, *self.targets), family) & assayed
+        misplaced = rows_outside_first_part(combination_codes(samples, *self.targets), family) & assayed
         # One spectrum of a line may be copied to all its plots, which then differ in their places or their values.
         merged = np.bincount(samples[first_rows(known)]) > 1
         differing = _has_conflicting_values(samples, [cell, *self.targets])
         if merged.any() and differing[merged].mean() > 0.2:
             samples = known
         else:
-            samples = crossed(samples, np.where(differing[samples], known, -1))
+            samples = combination_codes(samples, np.where(differing[samples], known, -1))
         samples = self._merge_by_values_in_cells(samples, place, cell)
         # A value that is the same in all of a family's rows describes the family, and shows no repeat scans.
         replicated = len(np.unique(samples[assayed])) > len(np.unique(family[assayed]))
@@ -113,7 +122,7 @@ class Rows:
 
         Returns the new codes, and the samples' nearest neighbours from before the nearly equal ones were merged.
         """
-        samples = joined(samples, copies.equal_spectra(self.spectra))
+        samples = merge_linked_units(samples, copies.link_equal_spectra(self.spectra))
         points = copies.shape_scores(self.spectra)
         neighbours = Neighbours.search(points, samples)
         if not neighbours.complete and samples.max() < _MAX_SEARCHED and self._shows_repeats(neighbours):
@@ -166,13 +175,15 @@ class Rows:
         The rows of a class are alike too. So a class of over ten rows is not merged into one sample, and if most
         classes would be, nothing is merged. No sample may hold more than the share ``largest`` of the rows.
         """
-        found = joined(samples, links, largest)
+        found = merge_linked_units(samples, links, largest)
         for column in (column for column in self.targets if column.dtype == object and links.size):
             by_class = pd.Series(found).groupby(column).agg(["min", "max", "size"])
             whole = by_class[by_class["min"] == by_class["max"]]
             if 2 * len(whole) > len(by_class):
                 return samples
-            found = crossed(found, np.where(np.isin(found, whole["min"][whole["size"] > 10]), samples, -1))
+            found = combination_codes(
+                found, np.where(np.isin(found, whole["min"][whole["size"] > 10]), samples, -1)
+            )
         return found
 
     def _merge_by_values(
@@ -194,26 +205,26 @@ class Rows:
             ties = Ties.from_trait(trait, samples)
             if ties is None:
                 continue
-            record = crossed(*keys) if record is None else record
+            record = combination_codes(*keys) if record is None else record
             before = samples.max()
             for column in [*self._stem_codes, *self._confirming_columns[number]]:
                 if ties and ties.agree_in(column):
                     links = ties.links(record, column)
                     by_id = any(column is stems for stems in self._stem_codes)
                     if (by_id and not ties.lie_at_round_numbers()) or is_confirmed(ties, links):
-                        samples = joined(samples, links)
+                        samples = merge_linked_units(samples, links)
                         ties = Ties.from_trait(trait, samples)
             for count in (2, copies.MAX_NEIGHBOURS):
                 links = ties.filter_links(neighbours.links(count), samples) if ties else copies.NO_LINKS
                 if links.size:
-                    samples = joined(samples, links[:, record[links[0]] == record[links[1]]])
+                    samples = merge_linked_units(samples, links[:, record[links[0]] == record[links[1]]])
                     ties = Ties.from_trait(trait, samples)
             if ties is None:
                 continue
             # If copies were found above and chance explains no tie, the remaining ties are copies too.
             rest_are_copies = samples.max() < before and ties.expected_by_chance < 1
             if rest_are_copies or (ties.exceed_rounding() and is_confirmed(ties, ties.links(record))):
-                samples = joined(samples, ties.links(record))
+                samples = merge_linked_units(samples, ties.links(record))
         return samples
 
     def _merge_adjacent_rows(self, samples: np.ndarray, neighbours: Neighbours) -> np.ndarray:
@@ -224,7 +235,7 @@ class Rows:
         equal targets.
         """
         rows = np.flatnonzero(np.any([pd.notna(column) for column in self.targets], 0))
-        record = crossed(*self.targets)
+        record = combination_codes(*self.targets)
         steps = np.stack([rows[1:], rows[:-1]])
         is_equal = record[steps[0]] == record[steps[1]]
         links = steps[:, is_equal & (samples[steps[0]] != samples[steps[1]])]
@@ -254,10 +265,10 @@ class Rows:
             in_places = Ties.from_trait(by_place, samples)
             if in_places is None or not in_places.agree_in(cell):
                 continue
-            record = crossed(cell, *self.targets)
+            record = combination_codes(cell, *self.targets)
             for column in [*self._stem_codes, *self._confirming_columns[number], cell]:
                 if ties and ties.agree_in(column):
-                    samples = joined(samples, ties.links(record, column))
+                    samples = merge_linked_units(samples, ties.links(record, column))
                     ties = Ties.from_trait(trait, samples)
         return samples
 
@@ -304,7 +315,7 @@ def _has_conflicting_values(samples: np.ndarray, columns: Sequence[np.ndarray]) 
     differing = np.zeros(samples.max() + 1, bool)
     for column in columns:
         known = np.flatnonzero(pd.notna(column))
-        distinct = known[first_rows(crossed(samples[known], column[known]))]
+        distinct = known[first_rows(combination_codes(samples[known], column[known]))]
         differing |= np.bincount(samples[distinct], minlength=len(differing)) > 1
     return differing
 
@@ -323,7 +334,7 @@ def note_repeats(table: Table, samples: np.ndarray) -> None:
         )
 
 
-def sample_names(table: Table, samples: np.ndarray) -> np.ndarray:
+def sample_keys(table: Table, samples: np.ndarray) -> np.ndarray:
     """Return a key (rows,) for each row's sample that does not depend on the order of the rows.
 
     The key is the sample's alphabetically first id, or a hash of its spectrum if it has no id.
@@ -334,10 +345,10 @@ def sample_names(table: Table, samples: np.ndarray) -> np.ndarray:
     names = np.full(len(table), None) if table.ids is None else table.ids.copy()
     for row in np.flatnonzero(pd.isna(names)):
         names[row] = hashlib.sha1(table.spectra[row].tobytes(), usedforsecurity=False).hexdigest()
-    return names if samples.max() + 1 == len(samples) else lowest(names, samples)
+    return names if samples.max() + 1 == len(samples) else lowest_label_per_unit(names, samples)
 
 
-def shown_names(table: Table, samples: np.ndarray) -> np.ndarray:
+def sample_display_names(table: Table, samples: np.ndarray) -> np.ndarray:
     """Return the name (rows,) to show for each row's sample: the id, or else the number, of the sample's first row."""
     first = first_rows(samples)
     numbers = table.rows[first].astype(str).astype(object)
@@ -346,7 +357,7 @@ def shown_names(table: Table, samples: np.ndarray) -> np.ndarray:
     return np.where(pd.isna(table.ids[first]), numbers, table.ids[first])[samples]
 
 
-def lowest(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+def lowest_label_per_unit(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Give each row the label that sorts first in its unit, or None if the unit has no label.
 
     ``labels`` (rows,) may hold None. ``units`` (rows,) are integer codes, such as those of samples.
@@ -360,10 +371,10 @@ def lowest(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
 def group_names(table: Table, group: str | None) -> np.ndarray:
     """Return each row's name (rows,) in the column ``group``. Without a column, each sample is a group of its own."""
     if group is None:
-        return sample_names(table, Rows.of(table).samples())
+        return sample_keys(table, RepeatFinder.from_table(table).samples())
     names = table.groups(group)
     refuse_id_in_two_groups(table, names, group)
-    return shared_by_id(table, names)
+    return fill_labels_by_id(table, names)
 
 
 def refuse_id_in_two_groups(table: Table, groups: np.ndarray, group: str) -> None:
@@ -373,23 +384,23 @@ def refuse_id_in_two_groups(table: Table, groups: np.ndarray, group: str) -> Non
             "Rows that share an id are repeat scans of one sample, and must be in one group. Correct the row, or name "
             "another column with --id."
         )
-        refuse_cut(table, table.ids, groups, "id", group, cure)
+        refuse_split_unit(table, table.ids, groups, "id", group, cure)
 
 
-def shared_by_scans(labels: np.ndarray, samples: np.ndarray) -> np.ndarray:
+def fill_labels_by_sample(labels: np.ndarray, samples: np.ndarray) -> np.ndarray:
     """Fill each missing label (rows,) from the other rows of the same sample."""
     gaps = pd.isna(labels)
-    return np.where(gaps, lowest(labels, samples), labels) if gaps.any() else labels
+    return np.where(gaps, lowest_label_per_unit(labels, samples), labels) if gaps.any() else labels
 
 
-def shared_by_id(table: Table, labels: np.ndarray) -> np.ndarray:
+def fill_labels_by_id(table: Table, labels: np.ndarray) -> np.ndarray:
     """Fill each missing label (rows,) from the other rows with the same id."""
     if table.ids is None or not pd.isna(labels).any():
         return labels
-    return shared_by_scans(labels, id_codes(table.ids))
+    return fill_labels_by_sample(labels, id_codes(table.ids))
 
 
-def linked_groups(groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
+def merge_groups_sharing_samples(groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
     """Merge the groups (integer codes, shape (rows,)) that share samples. A merged group takes its lowest code.
 
     Two groups stay apart if they share under 5% of the smaller one's rows. They also stay apart if together they
@@ -397,24 +408,28 @@ def linked_groups(groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
     """
     links = link_equal_keys(np.arange(len(samples)), samples)
     links = links[:, groups[links[0]] != groups[links[1]]]
-    pair = crossed(*np.sort(groups[links], 0))
+    pair = combination_codes(*np.sort(groups[links], 0))
     links = links[:, 20 * np.bincount(pair)[pair] >= np.bincount(groups)[groups[links]].min(0)]
-    return lowest(groups, joined(crossed(groups), links, 1 / 3)).astype(int) if links.size else groups
+    return (
+        lowest_label_per_unit(groups, merge_linked_units(combination_codes(groups), links, 1 / 3)).astype(int)
+        if links.size
+        else groups
+    )
 
 
-def stray_rows(samples: np.ndarray, parts: np.ndarray) -> np.ndarray:
+def rows_outside_first_part(samples: np.ndarray, parts: np.ndarray) -> np.ndarray:
     """Return a mask (rows,) of the rows that lie in a later part, such as a fold, than another row of their sample."""
     if samples.max() + 1 == len(samples):
         return np.zeros(len(samples), bool)
-    return np.asarray(parts != lowest(parts, samples))
+    return np.asarray(parts != lowest_label_per_unit(parts, samples))
 
 
-def first_cut(units: np.ndarray, parts: np.ndarray) -> tuple[int, int] | None:
+def find_split_unit(units: np.ndarray, parts: np.ndarray) -> tuple[int, int] | None:
     """Find the first unit, such as an id, whose rows lie in two different parts, such as groups.
 
     Returns the position of the conflicting row and that of the unit's first row, or None if no unit is split.
 
-    >>> first_cut(np.array(["a", "b", "a"]), np.array([1, 1, 2]))
+    >>> find_split_unit(np.array(["a", "b", "a"]), np.array([1, 1, 2]))
     (2, 0)
     """
     rows = np.flatnonzero(pd.notna(units) & pd.notna(parts))
@@ -424,12 +439,14 @@ def first_cut(units: np.ndarray, parts: np.ndarray) -> tuple[int, int] | None:
     return (int(rows[cut[0]]), int(earliest[cut[0]])) if len(cut) else None
 
 
-def refuse_cut(table: Table, units: np.ndarray, parts: np.ndarray, unit: str, part: str, cure: str) -> None:
+def refuse_split_unit(
+    table: Table, units: np.ndarray, parts: np.ndarray, unit: str, part: str, cure: str
+) -> None:
     """Raise an InputError if the rows of one unit, such as an id, lie in two parts, such as families.
 
     ``units`` and ``parts`` are labels (rows,). ``unit`` and ``part`` name them in the message, and ``cure`` ends it.
     """
-    if cut := first_cut(units, parts):
+    if cut := find_split_unit(units, parts):
         row, earlier = cut
         raise InputError(
             f"{table.where(row)}: {unit} {units[row]!r} has {part!r} {parts[row]!r} here and {parts[earlier]!r} in "

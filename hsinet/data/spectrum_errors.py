@@ -22,7 +22,7 @@ class Fault:
     first_band: int  # the first and last positions of the bands that show the fault
     last_band: int
 
-    def in_words(self, spectrum: np.ndarray, headers: Sequence[str]) -> str:
+    def describe(self, spectrum: np.ndarray, headers: Sequence[str]) -> str:
         """Describe the fault for a message, given the faulty spectrum (bands,) and the bands' headers."""
         value = spectrum[self.first_band]
         first = headers[self.first_band]
@@ -74,7 +74,7 @@ def find_faulty_spectra(spectra: np.ndarray) -> dict[int, Fault]:
     return dict(sorted(faults.items()))
 
 
-def find_stray_readings(spectra: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, int]]:
+def find_spikes(spectra: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, int]]:
     """Yield the row and band of each spike: one reading far from a smooth spectrum, such as a stray 0 or -1.
 
     A spike is far from the other rows' values in its band, and the step to it is over ten times the row's largest

@@ -11,10 +11,12 @@ from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
 from hsinet.evaluation.study import Samples
 
-LEVEL = 0.05  # a difference is significant if its p value, or its adjusted p value, is below this
+SIGNIFICANCE_LEVEL = (
+    0.05  # a difference is significant if its p value, or its adjusted p value, is below this
+)
 
 
-def verdict_of_gains(gains: np.ndarray) -> str:
+def judge_loss_reduction(gains: np.ndarray) -> str:
     """Judge whether a model beats the baseline, which predicts the mean or the commonest class.
 
     Args:
@@ -38,10 +40,10 @@ def compare_with_baseline(held: HeldOut, groups: np.ndarray) -> str:
     """
     codes = pd.factorize(groups)[0][held.rows]
     gains = np.bincount(codes, held.baseline.loss - held.loss)
-    return verdict_of_gains(gains[np.unique(codes)])
+    return judge_loss_reduction(gains[np.unique(codes)])
 
 
-def overall_order(models: Mapping[str, Sequence[HeldOut]]) -> list[str]:
+def sort_by_relative_loss(models: Mapping[str, Sequence[HeldOut]]) -> list[str]:
     """Return the models' names, best first, sorted by their relative loss averaged over the targets.
 
     ``models`` maps each name to that model's held-out predictions for each target.
@@ -49,7 +51,7 @@ def overall_order(models: Mapping[str, Sequence[HeldOut]]) -> list[str]:
     return sorted(models, key=lambda name: sum(held.relative_loss for held in models[name]))
 
 
-def compare(
+def compare_models(
     models: Mapping[str, HeldOut], groups: np.ndarray, reference: str | None, seed: int
 ) -> pd.DataFrame:
     """Rank several models on one target, and test the differences between them.
@@ -123,7 +125,7 @@ def _pair_verdict(rank: int, other_rank: int, q: float, vs_baseline: Sequence[st
     """
     if rank == other_rank:
         return ""
-    if q > LEVEL:
+    if q > SIGNIFICANCE_LEVEL:
         return "within noise"
     if vs_baseline[min(rank, other_rank)] != "better":
         return "no winner"
@@ -164,7 +166,7 @@ def bundled_losses(samples: Samples, predicted: np.ndarray, scored: np.ndarray) 
     return np.array([np.bincount(bundles, loss, BUNDLES) for loss in (squared_errors, misclassified)], float)
 
 
-def against_best(losses: np.ndarray, best: int) -> pd.DataFrame:
+def compare_with_best(losses: np.ndarray, best: int) -> pd.DataFrame:
     """Test which settings of a sweep are significantly worse than the best setting.
 
     The test is a paired t test. Each unit's difference is divided by the sum of its two losses, so that one unit
@@ -193,14 +195,14 @@ def against_best(losses: np.ndarray, best: int) -> pd.DataFrame:
     null_t = np.sort(t_statistic(largest_totals))
     observed_t = t_statistic(differences.sum(0)) / _VARIANCE_INFLATION**0.5
     p = (1 + len(null_t) - np.searchsorted(null_t, observed_t)) / (1 + len(null_t))
-    is_worse = (p <= LEVEL) & (losses.sum(0) > (1 + _TIE) * losses[:, best].sum())
+    is_worse = (p <= SIGNIFICANCE_LEVEL) & (losses.sum(0) > (1 + _TIE) * losses[:, best].sum())
     table = pd.DataFrame({"vs_best": np.where(is_worse, "worse", "within noise"), "p_vs_best": p})
     table.iloc[best] = "", np.nan
     return table
 
 
 @dataclass(frozen=True)
-class AcrossTables:
+class RankComparison:
     """The mean ranks of models over several tables, and the tests of their differences.
 
     A statistic is NaN if there are too few tables or models to compute it.
@@ -215,7 +217,7 @@ class AcrossTables:
     q_vs_reference: pd.Series  # those p values, adjusted for the false discovery rate
 
 
-def across_tables(errors: pd.DataFrame, reference: str | None) -> AcrossTables:
+def compare_across_tables(errors: pd.DataFrame, reference: str | None) -> RankComparison:
     """Rank models over several tables, and test the ranks (Friedman, Nemenyi and Wilcoxon tests).
 
     The targets of one table share their spectra and are not independent. So each table counts once, and within it the
@@ -233,7 +235,7 @@ def across_tables(errors: pd.DataFrame, reference: str | None) -> AcrossTables:
         between_models = ((ranks.sum() - tables * (models + 1) / 2) ** 2).sum()
         friedman = (models - 1) * between_models / total_squares if total_squares else 0.0
         p = stats.chi2.sf(friedman, models - 1)
-        critical_difference = stats.studentized_range.ppf(1 - LEVEL, models, np.inf)
+        critical_difference = stats.studentized_range.ppf(1 - SIGNIFICANCE_LEVEL, models, np.inf)
         critical_difference *= np.sqrt(models * (models + 1) / (12 * tables))
     p_vs_reference = pd.Series(np.nan, errors.columns)
     if tables > 1 and reference in errors:
@@ -242,7 +244,7 @@ def across_tables(errors: pd.DataFrame, reference: str | None) -> AcrossTables:
             relative = (errors[model] - errors[reference]) / (errors[model] + errors[reference])
             by_table = relative.fillna(0).groupby(level=0).mean()
             p_vs_reference[model] = stats.wilcoxon(by_table[by_table != 0]).pvalue if by_table.any() else 1.0
-    return AcrossTables(
+    return RankComparison(
         tables=tables,
         mean_ranks=ranks.mean(),
         friedman=float(friedman),

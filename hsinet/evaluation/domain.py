@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hsinet.evaluation.splits import deal
+from hsinet.evaluation.splits import assign_folds
 
 _MAX_PCA_ROWS = 600  # the PCA is fitted on a random sample of this many spectra, for speed
 _MAX_COMPONENTS = 10
@@ -22,7 +22,7 @@ _LIMIT_FACTOR = 2.0
 _OUTLIER_QUANTILE = 0.85
 _OUTLIER_FACTOR = 6.0
 # Spectra that are this many times larger or smaller than the training spectra are in another unit.
-LEVEL_RATIO = 25
+MAX_SCALE_RATIO = 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class Domain:
         q = q / self.limits[1]
         # Where brightness varies widely, as in scans from a drone, zero is only a few SDs from the mean. T² and Q alone
         # would then accept a black spectrum.
-        darkness = np.linalg.norm(self.mean) / (LEVEL_RATIO * norm + 1e-150)
+        darkness = np.linalg.norm(self.mean) / (MAX_SCALE_RATIO * norm + 1e-150)
         return np.stack([t2, q, np.maximum(np.maximum(t2, q), darkness)])
 
     def distance(self, x: np.ndarray) -> np.ndarray:
@@ -141,7 +141,7 @@ def _cross_validated_t2_q(
         groups: (rows,) group codes.
         usable: (rows,) a mask of the rows that a PCA may be fitted on.
     """
-    folds = deal(groups, 5, seed=0)
+    folds = assign_folds(groups, 5, seed=0)
     statistics = np.empty((2, shape[0]))
     pca_by_fold = {}
     for fold in np.unique(folds):

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from hsinet.data.names import sample_names
-from hsinet.evaluation.conformal import LEVELS, margins
-from hsinet.evaluation.metrics import classification_scores, confusion, regression_scores
-from hsinet.evaluation.splits import Member, deal
+from hsinet.evaluation.conformal import COVERAGE_LEVELS, conformal_half_widths
+from hsinet.evaluation.metrics import classification_scores, confusion_matrix, regression_scores
+from hsinet.evaluation.splits import Member, assign_folds
 from hsinet.evaluation.study import Study
 from hsinet.formats.tables import Table
 
@@ -51,7 +51,7 @@ class HeldOut:
 
     def confusion(self) -> np.ndarray:
         """Return the confusion matrix, with a row per observed class and a column per predicted class."""
-        return confusion(self.observed, self.predicted, len(self.classes))
+        return confusion_matrix(self.observed, self.predicted, len(self.classes))
 
     def named_confusion(self) -> dict[str, dict[str, int]]:
         """Return the confusion matrix as ``{observed class: {predicted class: count}}``."""
@@ -113,7 +113,7 @@ def averaging_units(study: Study) -> Iterator[tuple[str, np.ndarray]]:
         yield study.group_column, study.groups
 
 
-def held_out(
+def collect_held_out(
     targets: Sequence[str],
     classes: tuple[str, ...],
     y: np.ndarray,
@@ -250,7 +250,7 @@ def sep_test(sep: float, rows: float, expected: float, expected_rows: int) -> fl
 def expected_error(half_widths: np.ndarray) -> tuple[float, int]:
     """Recover a model's cross-validated RMSE, and its number of residuals, from its stored intervals.
 
-    ``half_widths`` (levels,) are the intervals' half-widths at ``LEVELS``. They are the sorted absolute
+    ``half_widths`` (levels,) are the intervals' half-widths at ``COVERAGE_LEVELS``. They are the sorted absolute
     residuals themselves or, if there were over a thousand, an evenly spaced sample of those residuals.
     """
     residuals = np.unique(half_widths)
@@ -267,11 +267,13 @@ def cross_validated_coverage(held: HeldOut, groups: np.ndarray, level: float = 0
     groups = groups[held.rows]
     if len(np.unique(groups)) < 2:
         return np.nan
-    folds = deal(groups, 5, seed=0)
+    folds = assign_folds(groups, 5, seed=0)
     covered = 0
     for fold in np.unique(folds):
         others = folds != fold
-        half_width = np.interp(level, LEVELS, margins(errors[others], groups[others], held.rows[others]))
+        half_width = np.interp(
+            level, COVERAGE_LEVELS, conformal_half_widths(errors[others], groups[others], held.rows[others])
+        )
         covered += int(np.count_nonzero(np.abs(errors[~others]) <= half_width))
     return covered / len(errors)
 

@@ -15,12 +15,12 @@ import pandas as pd
 
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples
-from hsinet.formats.bands import SURELY_A_SPECTRUM, Bands
+from hsinet.formats.bands import MIN_SPECTRUM_BANDS, Bands
 
 #: A function from raw spectra (rows, bands) to predictions (rows, outputs).
 Predict = Callable[[np.ndarray], np.ndarray]
 
-MOST_FOLDS = 10  # importance is averaged over at most this many folds, to bound the time
+MAX_IMPORTANCE_FOLDS = 10  # importance is averaged over at most this many folds, to bound the time
 _WINDOWS = 32  # windows over the whole spectrum; with several tissues, each has at least half as many
 # Importance is measured on a twentieth of the table's rows, summed over all folds, and within these bounds.
 _MIN_ROWS = 80
@@ -29,7 +29,7 @@ _MIN_ROWS_PER_FOLD = 12
 _CHUNK_FLOATS = 2**21  # values of altered spectra that are predicted at once
 
 
-def probe_rows(samples: Samples, folds: Sequence[Member]) -> list[np.ndarray]:
+def choose_importance_rows(samples: Samples, folds: Sequence[Member]) -> list[np.ndarray]:
     """Choose for each fold the row numbers on which wavelength importance is measured.
 
     Held-out rows are chosen first. Training rows are added only if a fold holds out too few.
@@ -103,7 +103,7 @@ def _deviations_from_mean(x: np.ndarray, bands: Bands) -> np.ndarray:
     deviations = x - mean
     for part in bands.tissues.values():
         nm = bands.wavelengths[part]
-        if len(nm) >= SURELY_A_SPECTRUM:
+        if len(nm) >= MIN_SPECTRUM_BANDS:
             scatter = np.linalg.qr(np.column_stack([np.ones_like(nm), nm - nm.mean(), mean[part]]))[0]
             deviations[:, part] -= deviations[:, part] @ scatter @ scatter.T
     return deviations

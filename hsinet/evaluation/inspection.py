@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from hsinet.data.spectrum_errors import find_faulty_spectra, find_stray_readings
+from hsinet.data.spectrum_errors import find_faulty_spectra, find_spikes
 from hsinet.evaluation.domain import held_out_distances, principal_axes
-from hsinet.formats.bands import SURELY_A_SPECTRUM, Bands
+from hsinet.formats.bands import MIN_SPECTRUM_BANDS, Bands
 
-LEAST_SAMPLES = 15  # with fewer samples, no scan is called an outlier by its distance
+MIN_SAMPLES = 15  # with fewer samples, no scan is called an outlier by its distance
 UNLIKE = "it is unlike the others"
 _COMPONENTS = 5
 # The PCA is fitted on a random sample of about this many values, but on no fewer than _MIN_PCA_ROWS spectra.
@@ -22,7 +22,7 @@ _CHUNK_VALUES = 2**20  # values that are copied at once, to bound the memory
 
 
 @dataclass(frozen=True, eq=False)
-class Overview:
+class SpectraSummary:
     """The summary of one tissue's spectra that ``hsinet inspect`` reports.
 
     An *ordinary* scan has no data error and is no outlier. The means and the principal components are computed from the
@@ -67,7 +67,7 @@ class Overview:
 
     def copies(self) -> list[tuple[int, int]]:
         """Find duplicate spectra among the ordinary scans. Returns pairs of (row, first row with that spectrum)."""
-        if len(self.bands) < SURELY_A_SPECTRUM:  # a few bands can be equal by chance
+        if len(self.bands) < MIN_SPECTRUM_BANDS:  # a few bands can be equal by chance
             return []
         rows = np.flatnonzero(self.ordinary)
         weights = np.random.default_rng(0).random(len(self.bands))
@@ -82,7 +82,7 @@ class Overview:
 
 def summarise_spectra(
     tissue: str, bands: Bands, spectra: np.ndarray, samples: np.ndarray, groups: np.ndarray
-) -> Overview:
+) -> SpectraSummary:
     """Compute the group means, the principal components and the outliers of one tissue's spectra.
 
     Args:
@@ -106,7 +106,7 @@ def summarise_spectra(
     ordinary = scanned.copy()
     ordinary[list(faults)] = False
     distances = np.full((3, len(spectra)), np.nan)
-    if len(np.unique(samples[ordinary])) >= LEAST_SAMPLES:
+    if len(np.unique(samples[ordinary])) >= MIN_SAMPLES:
         codes = np.unique(samples[ordinary], return_inverse=True)[1]
         distances[:, ordinary] = held_out_distances(spectra if ordinary.all() else spectra[ordinary], codes)
         ordinary &= distances[2] <= 1
@@ -119,7 +119,7 @@ def summarise_spectra(
         scores = spectra @ loadings - centre @ loadings
     scores[missing.any(1)] = np.nan
     counts, means, sds = _group_moments(spectra, centre, groups, ordinary)
-    return Overview(
+    return SpectraSummary(
         tissue=tissue,
         bands=bands,
         spectra=spectra,
@@ -146,7 +146,7 @@ def _describe_faults(
     """
     faults = {}
     for row, fault in find_faulty_spectra(spectra).items():
-        words = fault.in_words(spectra[row], headers)
+        words = fault.describe(spectra[row], headers)
         faults[row] = words if fault.kind == "dead" else f"it has {words}"
     for row in np.flatnonzero(scanned & missing.any(1)).tolist():
         count = missing[row].sum()
@@ -154,7 +154,7 @@ def _describe_faults(
         faults[row] = f"it has no value at band {headers[missing[row].argmax()]}{more}"
     has_no_fault = scanned.copy()
     has_no_fault[list(faults)] = False
-    for row, band in find_stray_readings(spectra, has_no_fault):
+    for row, band in find_spikes(spectra, has_no_fault):
         faults.setdefault(row, f"it has a stray reading, {spectra[row, band]:g} at band {headers[band]}")
     return faults
 

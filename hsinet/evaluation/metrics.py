@@ -35,7 +35,7 @@ def regression_scores(observed: np.ndarray, predicted: np.ndarray) -> dict[str, 
     }
 
 
-def confusion(observed: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+def confusion_matrix(observed: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     """Return the confusion matrix (observed class, predicted class) of class codes (rows,)."""
     cells = observed.astype(np.int64) * classes + predicted.astype(np.int64)
     return np.bincount(cells, minlength=classes**2).reshape(classes, classes)

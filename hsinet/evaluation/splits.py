@@ -2,7 +2,7 @@
 
 Groups are integer codes in the order of the sorted group names, so no partition depends on the order of the rows.
 :class:`Splitter` makes the outer folds.
-:func:`nest` makes the inner fits on which a sweep chooses its settings.
+:func:`plan_nested_fits` makes the inner fits on which a sweep chooses its settings.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hsinet.errors import InputError, one_of, whole
+from hsinet.errors import InputError, check_choice, check_integer
 from hsinet.idle import IdleRule
 
 MAX_MEMBER_ROWS = 200_000_000  # the limit on folds × repeats × rows, since each fit stores a mask of all rows
@@ -37,10 +37,10 @@ class Member:
 
         ``groups`` and ``classes`` (rows,) are codes. The classes of held-out rows do not affect the split.
         """
-        return deal(groups, folds, self.seed + 1, classes, rows=self.train, within=self.outer)
+        return assign_folds(groups, folds, self.seed + 1, classes, rows=self.train, within=self.outer)
 
 
-def deal(
+def assign_folds(
     groups: np.ndarray,
     folds: int,
     seed: int,
@@ -62,7 +62,7 @@ def deal(
         within: (rows,) an outer partition, whose folds are assigned one after another. Each outer fold is then cut into
             the same pieces whichever fold is held out, and PLS computes each piece's cross-products once.
 
-    >>> deal(np.array([0, 0, 1, 2, 3, 3]), folds=2, seed=0).tolist()
+    >>> assign_folds(np.array([0, 0, 1, 2, 3, 3]), folds=2, seed=0).tolist()
     [1, 1, 0, 1, 0, 0]
     """
     rows = np.ones(len(groups), bool) if rows is None else rows
@@ -132,10 +132,10 @@ class Splitter:
 
     def __post_init__(self) -> None:
         if self.folds is not None:
-            whole("split.folds", self.folds, least=2)
-        whole("split.repeats", self.repeats, most=1000)
-        whole("split.inner_folds", self.inner_folds, least=2, most=100)
-        one_of("split.rotate", self.rotate, (True, False))
+            check_integer("split.folds", self.folds, least=2)
+        check_integer("split.repeats", self.repeats, most=1000)
+        check_integer("split.inner_folds", self.inner_folds, least=2, most=100)
+        check_choice("split.rotate", self.rotate, (True, False))
 
     def members(
         self, groups: np.ndarray, seed: int, classes: np.ndarray | None = None, own: np.ndarray | None = None
@@ -148,7 +148,7 @@ class Splitter:
             classes: (rows,) class codes to stratify by, if any.
             own: (rows,) the user's own fold codes. They replace the random folds, and each is held out once.
         """
-        whole("seed", seed, least=0, most=2**32 - 1)
+        check_integer("seed", seed, least=0, most=2**32 - 1)
         present, compact = np.unique(groups, return_inverse=True)
         if len(present) < 2:
             raise InputError("There is only one group, so none can be held out. Choose another --group.")
@@ -161,7 +161,7 @@ class Splitter:
             )
         else:
             partitions = [
-                deal(groups, self.folds, _repeat_seed(seed, n), classes) for n in range(self.repeats)
+                assign_folds(groups, self.folds, _repeat_seed(seed, n), classes) for n in range(self.repeats)
             ]
         folds_per_repeat = None if self.rotate or own is not None else 1
         held_out_folds = [np.unique(partition)[:folds_per_repeat] for partition in partitions]
@@ -178,7 +178,7 @@ class Splitter:
         ]
 
 
-def refit(members: list[Member]) -> Member:
+def refit_member(members: list[Member]) -> Member:
     """Return the member that trains on all rows. It takes its seed and partition from the last of the folds."""
     return Member(np.ones_like(members[-1].train), members[-1].seed, members[-1].outer, fold=-1)
 
@@ -196,7 +196,7 @@ _MIN_RING_FOLDS = 4
 _MAX_RING_FOLDS = 10
 
 #: The validation errors on which one choice of settings is based, as pairs of (inner member, side).
-Evidence = list[tuple[int, int]]
+ValidationSets = list[tuple[int, int]]
 
 
 @dataclass
@@ -214,7 +214,7 @@ class Nesting:
 
     members: list[Member] = field(default_factory=list)
     sides: list[np.ndarray] = field(default_factory=list)
-    evidence: list[Evidence] = field(default_factory=list)
+    evidence: list[ValidationSets] = field(default_factory=list)
     evidence_of: list[int] = field(default_factory=list)
 
     def add_member(self, outer: Member, train: np.ndarray, sides: np.ndarray) -> int:
@@ -224,7 +224,7 @@ class Nesting:
         return len(self.members) - 1
 
 
-def nest(
+def plan_nested_fits(
     folds: Sequence[Member], groups: np.ndarray, classes: np.ndarray | None, validating: int, inner: int
 ) -> Nesting:
     """Plan the inner fits of a nested cross-validation, in which no outer fold helps to choose its own settings.
@@ -253,7 +253,7 @@ def nest(
     return nesting
 
 
-def tally(y: np.ndarray, predicted: np.ndarray, sides: np.ndarray, classes: bool) -> np.ndarray:
+def sum_errors(y: np.ndarray, predicted: np.ndarray, sides: np.ndarray, classes: bool) -> np.ndarray:
     """Sum the errors of one inner fit over each of its two sets of held-out rows.
 
     Args:

@@ -110,7 +110,7 @@ class Samples:
         usable = replace(member, train=member.train & self.known)
         return usable.inner_folds(self.groups, self.inner_fold_count, self.labels)
 
-    def spare_folds(self, folds: np.ndarray) -> np.ndarray:
+    def validation_folds(self, folds: np.ndarray) -> np.ndarray:
         """Return the numbers of the inner folds that a model can use for validation instead of training.
 
         A fold that holds over half the rows of a class or a target is needed for training. If all folds do, those with

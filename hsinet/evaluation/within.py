@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.data.columns import DesignColumn, cut_from, design_columns
-from hsinet.data.copies import crossed
-from hsinet.evaluation.comparison import compare_with_baseline, verdict_of_gains
+from hsinet.data.columns import DesignColumn, design_columns, is_binned_from
+from hsinet.data.copies import combination_codes
+from hsinet.evaluation.comparison import compare_with_baseline, judge_loss_reduction
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.study import Study
 
@@ -38,14 +38,14 @@ class Batches:
     alone: dict[str, float]  # the R² of the column by itself
 
     @classmethod
-    def of(cls, study: Study, targets: Sequence[HeldOut]) -> dict[str, "Batches"]:
+    def find_by_target(cls, study: Study, targets: Sequence[HeldOut]) -> dict[str, "Batches"]:
         """Find the batch columns of each target, and return them by the target's name.
 
         Only the observed values are used, so all models on the same folds get the same columns.
         """
         table = study.table
         columns = design_columns(table, [held.target for held in targets])
-        samples = np.arange(len(table)) if table.ids is None else crossed(table.ids)
+        samples = np.arange(len(table)) if table.ids is None else combination_codes(table.ids)
         levels = {column.name: column.levels for column in columns}
         by_target = {}
         for held in targets:
@@ -88,10 +88,10 @@ class Batches:
         if not self.levels:
             return held
         factors = [self.levels[name][held.rows] for name in ([column] if column else self.names)]
-        cells = crossed(*factors)
+        cells = combination_codes(*factors)
         if cells.max() < len(np.unique(held.rows)) / 2:  # the combinations have two rows or more on average
             factors = [cells]
-        factors = [crossed(levels, held.repeat) for levels in factors]
+        factors = [combination_codes(levels, held.repeat) for levels in factors]
         observed, predicted = (
             _subtract_level_means(values, factors).ravel() for values in _observed_and_predicted(held)
         )
@@ -126,9 +126,9 @@ class Batches:
         return verdict | ({"r2": deviations.scores()["r2"]} if self.levels else {})
 
 
-def within_batches(study: Study, targets: Sequence[HeldOut]) -> list[HeldOut]:
+def subtract_batch_means(study: Study, targets: Sequence[HeldOut]) -> list[HeldOut]:
     """Return each target's held-out predictions with its batch means subtracted, if it has batch columns."""
-    batches = Batches.of(study, targets)
+    batches = Batches.find_by_target(study, targets)
     return [batches[held.target].within(held) for held in targets]
 
 
@@ -145,7 +145,7 @@ def _restates_target(column: DesignColumn, rows: np.ndarray, observed: np.ndarra
     target_fixes_level = pd.Series(levels).groupby(observed).nunique().max() == 1
     if target_fixes_level and len(np.unique(observed)) < len(rows) / 10:
         return True
-    return not classes and cut_from(levels, observed)
+    return not classes and is_binned_from(levels, observed)
 
 
 def _r2_of_column(observed: np.ndarray, levels: np.ndarray, units: np.ndarray) -> float:
@@ -159,11 +159,11 @@ def _r2_of_column(observed: np.ndarray, levels: np.ndarray, units: np.ndarray) -
         levels: (rows,) the column's values, as codes.
         units: (rows,) the groups or samples that are left out in turn, as codes.
     """
-    levels = crossed(levels)
-    units = crossed(units)
+    levels = combination_codes(levels)
+    units = combination_codes(units)
     if levels.max() == 0 or units.max() == 0:
         return 0.0
-    cells = crossed(levels, units)
+    cells = combination_codes(levels, units)
     ones = np.ones(len(observed))
     rows_in_other_units = len(observed) - _level_sums(ones, units)
     # The overall mean counts as one more row of each level, which shrinks the means of small levels.
@@ -179,7 +179,7 @@ def _r2_of_column(observed: np.ndarray, levels: np.ndarray, units: np.ndarray) -
     r2 = 1 - loss.sum() / total_squares.sum() if total_squares.any() else 0.0
     if r2 < _MIN_R2:
         return 0.0
-    is_clear = r2 >= _CLEAR_R2 or verdict_of_gains(np.bincount(units, baseline_loss - loss)) == "better"
+    is_clear = r2 >= _CLEAR_R2 or judge_loss_reduction(np.bincount(units, baseline_loss - loss)) == "better"
     return float(r2) if is_clear else 0.0
 
 

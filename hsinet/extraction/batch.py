@@ -14,11 +14,11 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from hsinet.building import build
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.extraction.scan_rows import ScanReader, content_digest, file_states, image_rows, try_read_rows
 from hsinet.extraction.settings import ExtractSettings, settings_from_record
 from hsinet.extraction.table import Extracted, join_rows
-from hsinet.formats.atomic import kept_name
+from hsinet.formats.atomic import unused_backup_name
 from hsinet.formats.scan_files import ScanFiles
 from hsinet.formats.stored.centroids import Centroids, read_centroids, write_centroids
 from hsinet.formats.stored.corrections import Corrections, corrections_file
@@ -75,7 +75,7 @@ class Extraction:
         self.table = table
         self._table_writer = write
         self.reader = ScanReader(settings, build(settings.roi))
-        self.saved = SavedCorrections.of(table, record)
+        self.saved = SavedCorrections.from_record(table, record)
         self.remembered: dict[str, Corrections] = {}  # corrections stored in a saved model, by scan
         stored = {name: read_rows(table, name) for name in record.sources} if table else {}
         self._rows = {name: rows for name, rows in stored.items() if rows}
@@ -100,7 +100,7 @@ class Extraction:
         opened = cls(settings, replace(record, settings=settings.recorded()), path, write)
         if lost := [source.file for source in opened.scans.values() if not source.file.is_file()]:
             raise InputError(
-                f"The scans that {table} was made from have moved: {some(lost)}. Put them back, or extract again."
+                f"The scans that {table} was made from have moved: {first_few(lost)}. Put them back, or extract again."
             )
         if opened.has_centroids:
             opened.use_centroids(read_centroids(centroids_file(path)))
@@ -156,7 +156,7 @@ class Extraction:
         """Read every scan that is new, or whose files, settings or corrections changed. Write and return the table."""
         earlier = read_record(self.table) if self.table else None
         if earlier:
-            earlier_corrections = SavedCorrections.of(self.table, earlier)
+            earlier_corrections = SavedCorrections.from_record(self.table, earlier)
             if earlier_corrections != self.saved:  # they were made for another kind of region
                 self.record.notes += earlier_corrections.set_aside(list(earlier.sources))
         self.record.failures = {}
@@ -181,7 +181,7 @@ class Extraction:
         self._write_table()
         if failures:
             raise InputError(
-                f"{self.table} is not up to date: the earlier rows of {some(list(failures))} are still in it. "
+                f"{self.table} is not up to date: the earlier rows of {first_few(list(failures))} are still in it. "
                 f"{next(iter(failures.values()))} Fix that and try again, or stop and run extract again "
                 "to leave such scans out."
             )
@@ -255,7 +255,7 @@ class Extraction:
         corrections = self.corrections(name)
         source = self.record.sources[name]
         earlier = self._rows.get(name)
-        if self.table and earlier and corrections.by_hand and earlier.content != content_digest(source):
+        if self.table and earlier and corrections.is_reviewed and earlier.content != content_digest(source):
             raise InputError(
                 f"{corrections_file(self.table, name)} was made for another scan than {source.file}, with the "
                 "same name. Delete that corrections file, or choose another --out."
@@ -354,7 +354,7 @@ def choose_centroids(extraction: Extraction, file: Path | str | None, earlier: R
     if table is None or (saved and _same_centroids(saved, chosen)):
         return
     if saved:  # keep a copy, since they may hold a reviewer's labels
-        kept = kept_name(centroids_file(table))
+        kept = unused_backup_name(centroids_file(table))
         shutil.copy2(centroids_file(table), kept)
         record.notes.append(f"The earlier centroids are kept as {kept}.")
     write_centroids(chosen, centroids_file(table))

@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hsinet.errors import InputError, some
-from hsinet.evaluation.domain import LEVEL_RATIO
+from hsinet.errors import InputError, first_few
+from hsinet.evaluation.domain import MAX_SCALE_RATIO
 from hsinet.formats.bands import Bands
-from hsinet.formats.cubes.envi import writing_envi
+from hsinet.formats.cubes.envi import open_envi_writer
 from hsinet.formats.cubes.files import open_cube
-from hsinet.formats.cubes.gdal import envi_place_fields, write_geotiff
+from hsinet.formats.cubes.gdal import envi_georeference_fields, write_geotiff
 from hsinet.imaging.indices import INDICES, check_scale, describe_bands, index_bands
 from hsinet.imaging.regions import Segmentation
 from hsinet.imaging.scan import CACHED_VALUES, Scan, interpolate_missing_bands
 from hsinet.inference.input_check import InputCheck, match_bands
-from hsinet.parallel.machine import in_threads
+from hsinet.parallel.machine import map_in_threads
 from hsinet.progress import progress
 
 if TYPE_CHECKING:  # the maps of indices need no torch
@@ -52,7 +52,7 @@ def keep_single_tissue_parts(model: Predictor) -> tuple[Predictor, list[str]]:
     if not others:
         return model, []
     note = (
-        f"No map of {some(others)}: a pixel has one spectrum, but the model needs the spectra of several tissues. "
+        f"No map of {first_few(others)}: a pixel has one spectrum, but the model needs the spectra of several tissues. "
         f"To map it, train with a setting such as '+data.tissues.{model.tissues[0]}=[TARGET]'."
     )
     if not parts:
@@ -162,7 +162,7 @@ def adapt_model_to_scan(
         in_domain = _pixels_in_domain(model, scan, mask)
         if len(in_domain):
             pixels = in_domain  # the other pixels may be a dark tray, which would suggest a wrong unit
-    return model.for_pixels(Bands.of(scan.wavelengths), pixels, tissue, scan.quantity), pairs
+    return model.for_pixels(Bands.from_wavelengths(scan.wavelengths), pixels, tissue, scan.quantity), pairs
 
 
 def _pixels_in_domain(model: Predictor, scan: Scan, mask: np.ndarray) -> np.ndarray:
@@ -171,7 +171,7 @@ def _pixels_in_domain(model: Predictor, scan: Scan, mask: np.ndarray) -> np.ndar
     pixels = scan.pixels(step * np.flatnonzero(mask.flat[::step]))
     pixels = pixels[interpolate_missing_bands(pixels, scan.wavelengths)]
     part = model.parts[0]
-    matched = part.matching(Bands.of(scan.wavelengths), "the cube").apply(pixels)
+    matched = part.matching(Bands.from_wavelengths(scan.wavelengths), "the cube").apply(pixels)
     return pixels[part.input_check.distance(matched) <= 1] if len(pixels) else pixels
 
 
@@ -214,15 +214,15 @@ def write_map(file: Path, scan: Scan, layers: Layers) -> None:
     """
     names = layers.names
     header = scan.cube.header if scan.cube else None
-    fields = envi_place_fields(header) if header else {}
+    fields = envi_georeference_fields(header) if header else {}
     fields |= {"band names": names, "data ignore value": "nan"}
 
     spans = scan.line_slices()
     # A network uses all cores by itself. Linear models and indices are run on one thread per core.
     is_linear = all(model.linear for model in layers.models)
     with (
-        writing_envi(file, (*scan.shape, len(names)), np.float32, fields) as append,
-        in_threads(layers.compute_lines, spans)
+        open_envi_writer(file, (*scan.shape, len(names)), np.float32, fields) as append,
+        map_in_threads(layers.compute_lines, spans)
         if is_linear
         else nullcontext(map(layers.compute_lines, spans)) as pieces,
         progress("Mapping", len(spans)) as advance,
@@ -350,7 +350,9 @@ class _Projection:
         domain = check.domain
         self._scan = scan
         self._unit = unit
-        self._matching = match_bands(Bands.of(scan.wavelengths), check.bands[check.used], "the cube")
+        self._matching = match_bands(
+            Bands.from_wavelengths(scan.wavelengths), check.bands[check.used], "the cube"
+        )
         self._mean = domain.mean.astype(np.float32)
         self._gain = (1 / domain.std).astype(np.float32)
         # Applied to the squared scores, the first row gives T², and the second their plain sum.
@@ -358,7 +360,7 @@ class _Projection:
         self._score_weights = score_weights.astype(np.float32)
 
         length = np.linalg.norm(domain.mean)
-        self._min_norm = length / LEVEL_RATIO
+        self._min_norm = length / MAX_SCALE_RATIO
         weights, intercepts = linear or (np.empty((len(domain.mean), 0)), np.empty(0))
         directions = np.vstack([domain.mean / (length or 1), weights.T])
         self._matrix = np.vstack([domain.axes.T, directions * domain.std]).astype(np.float32)

@@ -41,7 +41,7 @@ _ROI_OF_COLUMN = {
 }
 
 
-def method_behind(sources: Iterable[object], table: Table) -> ScanMethod | None:
+def find_scan_method(sources: Iterable[object], table: Table) -> ScanMethod | None:
     """Find out how ``table``, read from the files or DataFrames ``sources``, was extracted from scans; else None.
 
     The method comes from the record that ``extract`` wrote beside the table. An edited or renamed copy is recognised
@@ -122,7 +122,7 @@ def _stored_method(table: Path, record: Record) -> ScanMethod:
     """Read how a table was extracted from the files that ``extract`` stored beside it."""
     has_centroids = record.settings["roi"][KIND] in ("seedlings", "own") and centroids_file(table).is_file()
     centroids = read_centroids(centroids_file(table)) if has_centroids else None
-    saved = SavedCorrections.of(table, record)
+    saved = SavedCorrections.from_record(table, record)
     return build_scan_method(record, centroids, saved.read, lambda name: read_rows(table, name))
 
 

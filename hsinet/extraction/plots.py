@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hsinet.errors import InputError, number, one_of, some
-from hsinet.formats.cubes.cube import Header, Place, Window, windows
-from hsinet.formats.cubes.gdal import place_of
+from hsinet.errors import InputError, check_choice, check_number, first_few
+from hsinet.formats.cubes.cube import Georeference, Header, Window, split_into_windows
+from hsinet.formats.cubes.gdal import cube_georeference
 from hsinet.formats.numbers import is_number, missing_values
 from hsinet.formats.polygons import Polygon, Polygons, read_polygons
 from hsinet.formats.stored.corrections import Corrections
@@ -28,7 +28,7 @@ from hsinet.idle import IdleRule
 from hsinet.imaging.indices import GREEN_OVER_RED, INDICES, VegetationIndex
 from hsinet.imaging.regions import MASK_COLOURS, Region, Segmentation
 from hsinet.imaging.scan import LabelSums, Scan
-from hsinet.parallel.machine import in_threads
+from hsinet.parallel.machine import map_in_threads
 
 _MAX_WINDOW_BYTES = 400_000_000  # in the windows of all threads together
 _PICTURE_SIDE = 1400  # pixels along the longer side, at most
@@ -92,14 +92,14 @@ class Plots:
     )
 
     def __post_init__(self) -> None:
-        one_of("roi.soil", self.soil, ("drop", "keep"))
-        number("roi.min_ndvi", self.min_ndvi, least=-1, below=1)
+        check_choice("roi.soil", self.soil, ("drop", "keep"))
+        check_number("roi.min_ndvi", self.min_ndvi, least=-1, below=1)
 
     def field(self, scan: Scan) -> "Field":
         """Read the polygons, and place them on a georeferenced scan."""
         if self.file is None:
             raise InputError(f"The plots of {scan.file} are unknown. Name their polygons with --plots.")
-        place = place_of(scan.cube.header) if scan.cube else None
+        place = cube_georeference(scan.cube.header) if scan.cube else None
         if place is None:
             raise InputError(
                 f"{scan.file} has no georeference, so the plots cannot be placed on it. Export the mosaic as a "
@@ -121,7 +121,9 @@ class Plots:
         return Segmentation(labels, regions, notes=plots.notes)
 
 
-def _to_pixel_coordinates(polygons: Polygons, place: Place, file: Path, scan: Scan) -> list[list[Polygon]]:
+def _to_pixel_coordinates(
+    polygons: Polygons, place: Georeference, file: Path, scan: Scan
+) -> list[list[Polygon]]:
     """Transform the polygons' corners from their coordinate system to the scan's pixels, as (sample, line).
 
     ``place`` is the scan's georeference, and ``file`` names the polygons in messages. Raises ``InputError`` if no
@@ -296,7 +298,9 @@ class Field:
         boxes = list(map(_bounding_window, shapes))
         is_on = [_intersection(box, _full_window(scan)) is not None for box in boxes]
         if missed := [name for name, on in zip(polygons.ids, is_on, strict=True) if not on]:
-            self.notes.append(f"Plots that lie off the mosaic get no row ({len(missed):,}): {some(missed)}.")
+            self.notes.append(
+                f"Plots that lie off the mosaic get no row ({len(missed):,}): {first_few(missed)}."
+            )
         kept = np.flatnonzero(is_on).tolist()
         self.ids = [polygons.ids[plot] for plot in kept]
         self._fields = [polygons.facts[plot] for plot in kept]
@@ -323,7 +327,7 @@ class Field:
         window_bytes = window_pixels * header.shape[2] * header.dtype.itemsize * copies
         readers = threading.Semaphore(max(1, _MAX_WINDOW_BYTES // window_bytes))
         total = PlotSums.empty(len(self.ids), len(self.scan.wavelengths))
-        with in_threads(partial(self._measure_window, readers, picture), all_windows) as measured:
+        with map_in_threads(partial(self._measure_window, readers, picture), all_windows) as measured:
             for plots, sums in measured:
                 total.merge(sums, plots)
         if not total.imaged.any():
@@ -348,7 +352,7 @@ class Field:
         cut = [self.ids[plot] for plot in np.flatnonzero(self._imaged_shares(total) < _MIN_IMAGED_SHARE)]
         if cut:
             self.notes.append(
-                f"Plots that are not wholly on the mosaic, as imaged_share says ({len(cut):,}): {some(cut)}."
+                f"Plots that are not wholly on the mosaic, as imaged_share says ({len(cut):,}): {first_few(cut)}."
             )
         return total
 
@@ -388,7 +392,8 @@ class Field:
     def _windows(self) -> list[Window]:
         """The windows in which the mosaic is read, cut to the area round the plots."""
         cut = (
-            _intersection(window, self._extent) for window in windows(self._header.shape, self._header.block)
+            _intersection(window, self._extent)
+            for window in split_into_windows(self._header.shape, self._header.block)
         )
         return [window for window in cut if window]
 
@@ -561,7 +566,9 @@ class FieldPicture:
         """
         from PIL import Image, ImageDraw, ImageFont
 
-        shown = Scan.of(self._values, self.scan.wavelengths[self._bands], self.scan.quantity).preview()
+        shown = Scan.from_array(
+            self._values, self.scan.wavelengths[self._bands], self.scan.quantity
+        ).preview()
         shown >>= self._left_out[..., None].view(np.uint8)  # halves the brightness
         zoom = max(1, _PICTURE_SIDE // max(shown.shape))
         picture = Image.fromarray(shown.repeat(zoom, axis=0).repeat(zoom, axis=1))

@@ -11,7 +11,7 @@ from hsinet.errors import InputError
 from hsinet.extraction.batch import Extraction, Measurement
 from hsinet.extraction.table import WAITING
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.formats.stored.extract_record import pinned
+from hsinet.formats.stored.extract_record import pin_corrections
 from hsinet.imaging.review.server import Json
 from hsinet.imaging.review.view import apply_change, display_step, encode_png, scan_view
 
@@ -93,7 +93,7 @@ class ReviewSession:
             )
         before = self._extraction.corrections(name)
         automatic = self._automatic(name).segmentation
-        after = apply_change(pinned(before, self._extraction.rows(name)), change, automatic)
+        after = apply_change(pin_corrections(before, self._extraction.rows(name)), change, automatic)
         shared = {}
         if everywhere:
             shared = {cluster: after.clusters[cluster] for cluster in map(int, change.get("clusters", {}))}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.extraction.plots import Field, Plots
 from hsinet.extraction.settings import ExtractSettings
 from hsinet.extraction.table import WAITING
@@ -211,7 +211,7 @@ def _plot_rows(source: ScanFiles, plots: Field, indices: list[str], for_saving: 
         row |= {"region": "", "review": "unreviewed"}
     notes = [*scan.notes, *plots.notes, *_left_out_notes(means)]
     if empty := [name for name, count in zip(plots.ids, means.pixels, strict=True) if not count]:
-        notes.append(f"Plots with no pixel to average keep their rows, with no spectrum: {some(empty)}.")
+        notes.append(f"Plots with no pixel to average keep their rows, with no spectrum: {first_few(empty)}.")
     rows = ScanRows(facts, means.spectra[:, None], [""], scan.wavelengths, scan.quantity, notes)
     rows.band_names = _band_names(scan)
     if picture:

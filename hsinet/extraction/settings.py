@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from hsinet.building import Config
-from hsinet.errors import InputError, number, one_of, whole
+from hsinet.errors import InputError, check_choice, check_integer, check_number
 from hsinet.formats.bands import SHORTEST_NM
-from hsinet.formats.cubes.band_names import named_wavelength
+from hsinet.formats.cubes.band_names import wavelength_from_name
 from hsinet.formats.stored.settings import KIND, Settings
 from hsinet.idle import IdleRule
 from hsinet.imaging.indices import index_names
@@ -121,30 +121,30 @@ class ExtractSettings:
     )
 
     @classmethod
-    def of(cls, config: Config) -> "ExtractSettings":
+    def from_config(cls, config: Config) -> "ExtractSettings":
         """Check the composed config of ``extract``, and return its settings. Raises ``InputError`` for a bad value."""
         for name in ("scale", "saturation"):
             if config[name] is not None:
-                number(name, config[name], least=1e-12)
+                check_number(name, config[name], least=1e-12)
         for name in ("wavelengths", "joins"):
             values = config[name]
             has_right_length = isinstance(values, list) and (name == "joins" or len(values) == 2)
             if values is not None and not (
-                has_right_length and values == sorted(number(name, nm) for nm in values)
+                has_right_length and values == sorted(check_number(name, nm) for nm in values)
             ):
                 raise InputError(
                     f"{name}={values} must be rising wavelengths in nm, such as '{name}=[1000,1800]'."
                 )
-        one_of("splice", config["splice"], (True, False))
-        whole("seed", config["seed"], least=0)
-        pixels = None if config.get("pixels") is None else whole("pixels", config["pixels"])
+        check_choice("splice", config["splice"], (True, False))
+        check_integer("seed", config["seed"], least=0)
+        pixels = None if config.get("pixels") is None else check_integer("pixels", config["pixels"])
         return cls(
             config["roi"],
             config["launcher"],
             **{name: config[name] for name in PLAIN_SETTINGS},
             pixels=pixels,
             indices=index_names(config["indices"]) if config.get("indices") else None,
-            band_axis=one_of("band_axis", config.get("band_axis"), (None, "first", "last")),
+            band_axis=check_choice("band_axis", config.get("band_axis"), (None, "first", "last")),
             band_wavelengths=_check_band_wavelengths(config.get("band_wavelengths")),
         )
 
@@ -166,7 +166,7 @@ def _check_band_wavelengths(bands: object) -> list[float | str] | None:
     if bands is None:
         return None
     listed: list[Any] = bands if isinstance(bands, list) else [bands]
-    nm = [named_wavelength(band) if isinstance(band, str) else band for band in listed]
+    nm = [wavelength_from_name(band) if isinstance(band, str) else band for band in listed]
     are_wavelengths = all(isinstance(value, int | float) and SHORTEST_NM <= value < 1e6 for value in nm)
     if not (nm and are_wavelengths and len(set(nm)) == len(nm)):
         raise InputError(
@@ -188,13 +188,13 @@ def settings_from_record(stored: Settings, file: Path, config_dir: Path | str | 
         and all(isinstance(stored.get(name), dict) and stored[name] for name in ("roi", "launcher"))
     ):
         raise InputError(f"{file} lacks some settings. Delete it and extract again with --overwrite.")
-    launcher = LAUNCHER_KINDS.trusting(config_dir).config(stored["launcher"], file)
+    launcher = LAUNCHER_KINDS.with_user_classes(config_dir).config(stored["launcher"], file)
     workers = launcher.get("workers") if stored["launcher"].get(KIND) == "local" else None
-    roi = ROI_KINDS.trusting(config_dir).config(stored["roi"], file)
+    roi = ROI_KINDS.with_user_classes(config_dir).config(stored["roi"], file)
     if "_target_" not in roi:
         raise InputError(
             f"{file} does not say which roi was used. Delete it and extract again with --overwrite."
         )
-    return ExtractSettings.of(
+    return ExtractSettings.from_config(
         stored | {"roi": roi, "launcher": {"_target_": LAUNCHER_KINDS.path("local"), "workers": workers}}
     )

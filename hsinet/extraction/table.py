@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.bands import Bands, are_numbered
 from hsinet.formats.scan_files import IdPattern
 from hsinet.formats.stored.extract_record import Record, ScanRows
@@ -105,7 +105,7 @@ def join_rows(
             "No scan has a usable pixel to sample. Extract without pixels=, and check the masks."
         )
     if not every_band and (missing := _missing_bands(spectra)).any():
-        listed = some(Bands.of(wavelengths[missing]).headers)
+        listed = first_few(Bands.from_wavelengths(wavelengths[missing]).headers)
         scans_by_note[f"{missing.sum()} bands are left out, as scans have no data in them: {listed}."] = list(
             scans
         )
@@ -121,7 +121,7 @@ def join_rows(
         source = record.sources[next(iter(scans))].file if len(scans) == 1 else "the scans"
         facts = facts.assign(**_index_columns(indices, spectra, tissues, wavelengths, first.quantity, source))
         scans_by_note[describe_bands(indices, wavelengths)] = list(scans)
-    headers = [header for tissue in tissues for header in Bands.of(wavelengths, tissue).headers]
+    headers = [header for tissue in tissues for header in Bands.from_wavelengths(wavelengths, tissue).headers]
     table = pd.concat([facts, pd.DataFrame(spectra.reshape(len(spectra), -1), columns=headers)], axis=1)
     summary = (
         f"Read {len(scans)} of {len(record.sources)} files into {len(table)} row{'s' * (len(table) != 1)}: "
@@ -155,7 +155,7 @@ def _region_facts(
                 parts.setdefault("tray", scan_id)
             if clash := parts.keys() & {"file", "quantity", *row, *record.settings.get("indices", ())}:
                 raise InputError(
-                    f"--id-pattern names {some(clash)}, a column that extract writes itself. "
+                    f"--id-pattern names {first_few(clash)}, a column that extract writes itself. "
                     "Use another name in the pattern."
                 )
             row_id = f"{scan_id}_{region}" if region else scan_id
@@ -219,7 +219,8 @@ def _pixel_facts(regions: pd.DataFrame, scans: Mapping[str, ScanRows]) -> pd.Dat
 def attribute_notes(scans_by_note: Mapping[str, list[str]], count: int) -> list[str]:
     """List each note once, preceded by the names of its scans unless it applies to all ``count`` scans."""
     return [
-        note if len(names) == count else f"{some(names)}: {note}" for note, names in scans_by_note.items()
+        note if len(names) == count else f"{first_few(names)}: {note}"
+        for note, names in scans_by_note.items()
     ]
 
 
@@ -262,7 +263,7 @@ def _common_wavelengths(record: Record, scans: Mapping[str, ScanRows]) -> tuple[
         first = first_with.setdefault(frozenset(rows.band_names), name)
         if rows.band_names != scans[first].band_names:
             mismatched[name] = (
-                f"{record.sources[name].file} has the bands {some(rows.band_names)}, and {first} has them in "
+                f"{record.sources[name].file} has the bands {first_few(rows.band_names)}, and {first} has them in "
                 "another order. Extract each on its own, with band_wavelengths=."
             )
     axes = {name: rows.wavelengths for name, rows in scans.items() if name not in mismatched}

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
 
-from hsinet.formats.cubes.files import DATA_SUFFIXES, header_of, is_cube
+from hsinet.formats.cubes.files import DATA_SUFFIXES, find_header, is_cube
 from hsinet.formats.cubes.tiff import TIFF_SUFFIXES
 from hsinet.formats.scan_files import is_mask, reference_role, scan_name
-from hsinet.formats.tables.delimited import separator_of
+from hsinet.formats.tables.delimited import guess_separator
 
 _DATA_SUFFIXES = (*DATA_SUFFIXES, *TIFF_SUFFIXES)
 _QUIET_SECONDS = 0.15  # a file must stay unchanged for this long
@@ -137,7 +137,7 @@ class Inbox:
             if str(file) not in self._states or not (self._is_wanted(file) or self._is_companion(file)):
                 del self._changed[file]
             elif not self._is_companion(file):
-                scans.setdefault(header_of(file) or file, []).append(file)
+                scans.setdefault(find_header(file) or file, []).append(file)
             elif self._is_finished([file]):
                 del self._changed[file]
                 self.retry_refused()
@@ -210,7 +210,7 @@ def _seems_truncated(file: Path) -> bool:
             lines = handle.read().splitlines()[-_CELLS_COMPARED:]
     except OSError:
         return False
-    separator = separator_of([line[:2000].decode(errors="ignore") for line in lines[-2:-1]])
+    separator = guess_separator([line[:2000].decode(errors="ignore") for line in lines[-2:-1]])
     rows = [line.split(None if separator == " " else separator.encode()) for line in lines if line.strip()]
     if len(rows) < 2 or len(rows[-1]) < len(rows[-2]):
         return True

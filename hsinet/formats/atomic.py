@@ -14,7 +14,7 @@ from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 from hsinet.errors import InputError
 
 
-def destination(out: Path | str) -> Path:
+def resolve_output_path(out: Path | str) -> Path:
     """Resolve the path given as ``--out`` through any links. A path that cannot exist is refused."""
     try:
         Path(out).stat()
@@ -29,7 +29,7 @@ def destination(out: Path | str) -> Path:
 
 
 @contextmanager
-def naming(out: Path | str) -> Iterator[None]:
+def name_file_in_disk_errors(out: Path | str) -> Iterator[None]:
     """Re-raise a "disk full" error from the block with ``out`` as its file name, instead of a temporary file's."""
     try:
         yield
@@ -40,7 +40,7 @@ def naming(out: Path | str) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path | str) -> Iterator[Path]:
+def atomic_write(path: Path | str) -> Iterator[Path]:
     """Write a file atomically: yield a temporary path, which replaces ``path`` if the block raises no error.
 
     The temporary file is hidden, lies in the same folder and has the same suffix.
@@ -49,15 +49,15 @@ def replacing(path: Path | str) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".partial-{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
-        with naming(path):
+        with name_file_in_disk_errors(path):
             yield draft
-            flush(draft)
+            flush_to_disk(draft)
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def flush(file: Path) -> None:
+def flush_to_disk(file: Path) -> None:
     """Wait until the operating system has written the file to the disk."""
     with file.open("r+b") as handle:
         os.fsync(handle.fileno())
@@ -69,14 +69,14 @@ def checksum(file: Path | str) -> str:
         return "sha256:" + hashlib.file_digest(handle, "sha256").hexdigest()
 
 
-def kept_name(file: Path) -> Path:
+def unused_backup_name(file: Path) -> Path:
     """Return an unused name under which to keep a user's file: ``a.kept.csv``, then ``a.kept2.csv``, and so on."""
     names = (file.with_name(f"{file.stem}.kept{n if n > 1 else ''}{file.suffix}") for n in count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
 @contextmanager
-def claim(target: Path) -> Iterator[None]:
+def lock_output(target: Path) -> Iterator[None]:
     """Lock ``target`` for writing while the block runs, or refuse if another run holds the lock.
 
     The operating system releases the lock if the process dies.

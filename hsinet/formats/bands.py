@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hsinet.errors import InputError, suggest
+from hsinet.errors import InputError, suggest_choice
 
 SHORTEST_NM = 180  # air absorbs shorter wavelengths, so smaller numbers are not nanometres
 LONGEST_USUAL_NM = 3000  # the end of the near infrared; larger numbers may be wavenumbers
-SURELY_A_SPECTRUM = 20  # bands; a shorter series of numbered columns may be traits
+MIN_SPECTRUM_BANDS = 20  # bands; a shorter series of numbered columns may be traits
 UNIT = r"nm|[uµμ]m|cm\^?[-−⁻.]?[1¹]|1/cm"
 _FOURIER_STEPS = 15_798 / 2.0 ** np.arange(10, 17)  # cm⁻¹: halvings of the reference laser's wavenumber
 _UNIT_WORDS = {
@@ -37,7 +37,7 @@ class Bands:
     tissue: np.ndarray  # (bands,) text
 
     @classmethod
-    def of(cls, wavelengths: Sequence[float] | np.ndarray, tissue: str = "") -> "Bands":
+    def from_wavelengths(cls, wavelengths: Sequence[float] | np.ndarray, tissue: str = "") -> "Bands":
         """Build the bands of a single tissue from their wavelengths in nm."""
         return cls(np.asarray(wavelengths, dtype=float), np.full(len(wavelengths), tissue))
 
@@ -97,14 +97,14 @@ def are_micrometres(numbers: np.ndarray, unit: str) -> bool:
     if unit:
         return unit[0] in "uµμ"
     is_in_range = 0.18 <= numbers.min() < 2.6 and numbers.max() <= 25
-    return bool(len(numbers) >= SURELY_A_SPECTRUM and is_in_range and (numbers % 1).any())
+    return bool(len(numbers) >= MIN_SPECTRUM_BANDS and is_in_range and (numbers % 1).any())
 
 
 def could_be_wavelengths(numbers: np.ndarray, unit: str = "") -> bool:
     """Whether ``numbers`` could be the wavelengths or wavenumbers of a spectrum. ``unit`` is "" if none is stated."""
     if len(numbers) < (2 if unit else 3) or not 0 < numbers.min() <= numbers.max() < 1e5:
         return False
-    is_detector_axis = len(numbers) >= SURELY_A_SPECTRUM and (numbers % 1).any()
+    is_detector_axis = len(numbers) >= MIN_SPECTRUM_BANDS and (numbers % 1).any()
     shortest = SHORTEST_NM - 30 if is_detector_axis else SHORTEST_NM  # a detector may start a little lower
     return bool(unit) or numbers.min() >= shortest or are_micrometres(numbers, unit)
 
@@ -145,7 +145,7 @@ def _are_wavenumbers(numbers: np.ndarray, falling: bool) -> bool:
     if numbers.max() > LONGEST_USUAL_NM:
         return _unevenness(1 / numbers) >= _unevenness(numbers)
     line, step = np.linspace(numbers[0], numbers[-1], len(numbers), retstep=True)
-    is_even = falling and len(numbers) >= SURELY_A_SPECTRUM and np.abs(numbers - line).max() <= 1
+    is_even = falling and len(numbers) >= MIN_SPECTRUM_BANDS and np.abs(numbers - line).max() <= 1
     return bool(is_even and np.isclose(-step, _FOURIER_STEPS, rtol=0.005).any())
 
 
@@ -155,7 +155,7 @@ def _unevenness(axis: np.ndarray) -> float:
     return float(np.median(np.abs(np.log(steps / np.median(steps))))) if len(steps) else 0.0
 
 
-def tissue_of(target: str, bands: Bands, mapped: Mapping[str, Sequence[str]]) -> str | None:
+def tissue_of_target(target: str, bands: Bands, mapped: Mapping[str, Sequence[str]]) -> str | None:
     """Return the tissue whose spectrum belongs to the trait ``target``, or None.
 
     That is the tissue under which ``mapped`` (the setting ``data.tissues``) lists the trait, or else the tissue with
@@ -166,7 +166,7 @@ def tissue_of(target: str, bands: Bands, mapped: Mapping[str, Sequence[str]]) ->
         if str(tissue).casefold() not in tissues:
             raise InputError(
                 f"data.tissues names {tissue!r}, but the table has no bands of that tissue. "
-                f"{suggest(str(tissue), tissues)}"
+                f"{suggest_choice(str(tissue), tissues)}"
             )
         if target in ([targets] if isinstance(targets, str) else targets):
             return tissues[str(tissue).casefold()]
@@ -184,7 +184,7 @@ def empty_tissues(spectra: np.ndarray, bands: Bands) -> dict[str, np.ndarray]:
     return empty
 
 
-def with_stand_ins(spectra: np.ndarray, bands: Bands) -> np.ndarray:
+def fill_empty_tissues(spectra: np.ndarray, bands: Bands) -> np.ndarray:
     """Return ``spectra`` (rows, bands) with each wholly missing tissue filled from the first row that has it.
 
     The filler only keeps the arithmetic finite. The caller must neither train on it nor report results for it.

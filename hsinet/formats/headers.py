@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.bands import (
     LONGEST_USUAL_NM,
+    MIN_SPECTRUM_BANDS,
     SHORTEST_NM,
-    SURELY_A_SPECTRUM,
     UNIT,
     Bands,
     could_be_wavelengths,
     to_nanometres,
     unit_in_heading,
 )
-from hsinet.formats.numbers import AMBIGUOUS_NUMBER, PLAIN_DIGITS, number
+from hsinet.formats.numbers import AMBIGUOUS_NUMBER, PLAIN_DIGITS, parse_number
 
 _GROUPED = r"[1-9][0-9]?(?:,[0-9]{3}\.|\.[0-9]{3},)[0-9]+|^[1-9][0-9]?[ '’][0-9]{3}(?:[.,][0-9]+)?"
 _NUMBER = rf"{_GROUPED}|[0-9]+(?:[.,][0-9]+)?(?:e[+-]?0{{0,2}}[0-9])?"
@@ -75,7 +75,7 @@ class _Series:
         return bool(self.unit or _NOT_A_TISSUE.fullmatch(self.prefix))
 
 
-def sort_columns(headers: Sequence[str], source: str, unit: str = "", numbered: bool = False) -> Columns:
+def classify_columns(headers: Sequence[str], source: str, unit: str = "", numbered: bool = False) -> Columns:
     """Divide a table's columns into spectral bands and other columns, by their headers.
 
     Args:
@@ -106,7 +106,7 @@ def sort_columns(headers: Sequence[str], source: str, unit: str = "", numbered: 
     band_like = [headers[i] for i in facts if i in between_bands or headers[i].isdecimal()]
     if len(spectrum) and band_like:
         notes.append(
-            f"These columns are not taken for wavelengths, and are no part of the spectra: {some(band_like)}."
+            f"These columns are not taken for wavelengths, and are no part of the spectra: {first_few(band_like)}."
         )
     return Columns(bands, spectrum, facts, notes)
 
@@ -177,7 +177,7 @@ def _find_numbered_bands(all_series: list[_Series]) -> list[tuple[str, np.ndarra
         for series in counts
         if (series.is_plain or _COUNTER.fullmatch(series.prefix))
         and len(series.numbers) >= _MIN_NUMBERED_BANDS
-        and series.numbers[0] < SURELY_A_SPECTRUM
+        and series.numbers[0] < MIN_SPECTRUM_BANDS
         and (np.diff(series.numbers) == 1).all()
     ]
     return named_band or (consecutive if len(consecutive) == 1 else [])
@@ -214,7 +214,7 @@ def _parse_header_numbers(texts: Sequence[str], unit: str) -> np.ndarray:
     try:
         values = np.array(list(map(float, texts)))
     except ValueError:
-        values = np.array([number(text) for text in texts])
+        values = np.array([parse_number(text) for text in texts])
     small = values < SHORTEST_NM
     may_have_thousands = unit[:1] not in ("u", "µ", "μ") and (not small.all() or unit or "," in texts[0])
     if may_have_thousands and all(
@@ -285,11 +285,11 @@ def _choose_spectra(candidates: list[_Series]) -> list[_Series]:
     """
     if not candidates:
         return []
-    main = max(candidates, key=lambda series: (min(len(series.numbers), SURELY_A_SPECTRUM), series.is_plain))
+    main = max(candidates, key=lambda series: (min(len(series.numbers), MIN_SPECTRUM_BANDS), series.is_plain))
     found = [
         series
         for series in candidates
-        if len(series.numbers) >= SURELY_A_SPECTRUM
+        if len(series.numbers) >= MIN_SPECTRUM_BANDS
         or series.prefix == main.prefix
         or np.array_equal(series.numbers, main.numbers)
     ]

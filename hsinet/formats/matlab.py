@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.bands import could_be_wavelengths, to_nanometres, unit_in_heading
 from hsinet.formats.cubes.cube import Cube, PackedCube
 from hsinet.formats.cubes.envi import header_from_fields, layout_fields
@@ -59,7 +59,8 @@ def find_wavelengths(
     name = names[0]
     if any(not np.array_equal(found[other], found[name]) for other in names):
         raise InputError(
-            f"{file} has several vectors that may be wavelengths: {some(names)}. Save it again with only one of them."
+            f"{file} has several vectors that may be wavelengths: {first_few(names)}. Save it again with only one "
+            "of them."
         )
     notes: list[str] = []
     nm = to_nanometres(found[name], unit_in_heading(name), notes, f"values of {name!r}")
@@ -91,7 +92,7 @@ def open_matlab_cube(file: Path) -> Cube:
     cubes = _cube_names(arrays)
     if len(cubes) != 1:
         raise InputError(
-            f"{file} must hold one cube (an array with three axes), but has {some(cubes) or 'none'}. "
+            f"{file} must hold one cube (an array with three axes), but has {first_few(cubes) or 'none'}. "
             "Save one cube per file."
         )
     values = arrays[cubes[0]]

@@ -40,12 +40,12 @@ _OUTER_SEPARATOR = re.compile(r";|(?<![0-9]),|,(?![0-9])")
 _SEPARATORS = str.maketrans(",;", "  ")
 
 
-def number(cell: object, mark: str | None = None) -> float | None:
+def parse_number(cell: object, mark: str | None = None) -> float | None:
     """Parse a cell as a float. Returns NaN for a word that means "missing", and None for any other non-number.
 
     ``mark`` is the decimal mark. By default it is the last point or comma in the cell.
 
-    >>> number("1.234,5", ","), number("1,5", "."), number("n/a", "."), number("3,5E2")
+    >>> parse_number("1.234,5", ","), parse_number("1,5", "."), parse_number("n/a", "."), parse_number("3,5E2")
     (1234.5, None, nan, 350.0)
     """
     if not isinstance(cell, str):
@@ -61,13 +61,13 @@ def number(cell: object, mark: str | None = None) -> float | None:
 
 
 def parse_with_either_mark(text: str) -> float | None:
-    """Parse text as :func:`number` does, but take a comma or a point as the decimal mark, never as thousands."""
-    return number(text.replace(",", "."), ".")
+    """Parse text as :func:`parse_number` does, but take a comma or a point as the decimal mark, never as thousands."""
+    return parse_number(text.replace(",", "."), ".")
 
 
 def is_number(cell: object) -> bool:
     """Whether a cell is a number with either decimal mark. A missing value is not a number."""
-    values = (number(cell, mark) for mark in ".,")
+    values = (parse_number(cell, mark) for mark in ".,")
     return any(value is not None and not math.isnan(value) for value in values)
 
 
@@ -79,7 +79,7 @@ def decimal_mark(cells: Iterable[object]) -> str | None:
     votes_for_point = 0
     for cell in cells:
         if isinstance(cell, str) and ("." in cell or "," in cell):
-            votes_for_point += (number(cell, ".") is not None) - (number(cell, ",") is not None)
+            votes_for_point += (parse_number(cell, ".") is not None) - (parse_number(cell, ",") is not None)
             if abs(votes_for_point) > 50:
                 break
     if votes_for_point == 0:
@@ -115,7 +115,7 @@ def read_numbers(text: str, count: int | None = None) -> np.ndarray:
         return np.array(spaced.replace(",", ".").split(), dtype=float)
     except ValueError:
         cells = spaced.split()
-        values = [number(cell) for cell in cells]
+        values = [parse_number(cell) for cell in cells]
     if None in values:
         raise ValueError(f"{cells[values.index(None)][:40]!r} is not a number")
     return np.array(values, dtype=float)

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.cubes.gdal import refuse_external_grid, validate_crs
 from hsinet.formats.text import decode
 
@@ -239,7 +239,7 @@ def _choose_layer(names: list[str], layer: str | None, file: Path) -> str:
     if layer is None and len(names) == 1:
         return names[0]
     if str(layer) not in names:
-        raise InputError(f"{file} has the layers {some(names)}. Name one, as in roi.layer={names[0]}.")
+        raise InputError(f"{file} has the layers {first_few(names)}. Name one, as in roi.layer={names[0]}.")
     return str(layer)
 
 
@@ -327,7 +327,7 @@ def _assign_ids(plots: Polygons, id_field: str | None, file: Path) -> None:
     keys = [spelling.get(name) or spelling.get(name.lower()) for name in wanted]
     if None in keys:
         raise InputError(
-            f"{file} has no field {wanted[keys.index(None)]!r}. It has: {some(names, 12)}. {cure}"
+            f"{file} has no field {wanted[keys.index(None)]!r}. It has: {first_few(names, 12)}. {cure}"
         )
     for number, fields in enumerate(plots.facts, 1):
         parts = ["" if fields.get(str(key)) is None else str(fields[str(key)]).strip() for key in keys]
@@ -340,6 +340,6 @@ def _assign_ids(plots: Polygons, id_field: str | None, file: Path) -> None:
             del fields[str(keys[0])]
     if repeated := [name for name, count in Counter(plots.ids).items() if count > 1]:
         raise InputError(
-            f"{file} has several polygons with the same id: {some(repeated)}. {cure} If they are parts of one "
+            f"{file} has several polygons with the same id: {first_few(repeated)}. {cure} If they are parts of one "
             "plot, merge them into one feature."
         )

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
-from hsinet.errors import InputError, some
-from hsinet.formats.cubes.files import DATA_SUFFIXES, cube_name, header_of, is_cube, open_cube
+from hsinet.errors import InputError, first_few
+from hsinet.formats.cubes.files import DATA_SUFFIXES, cube_name, find_header, is_cube, open_cube
 from hsinet.formats.cubes.tiff import TIFF_SUFFIXES
 from hsinet.formats.pictures import PICTURE_SUFFIXES
 from hsinet.formats.spectrometers import is_spectrometer_file, is_text_spectrum
@@ -67,9 +67,9 @@ def find_scans(
     notes: list[str] = []
     files = {}
     for file in (path for name in named for path in _expand_path(Path(name).expanduser(), notes)):
-        files[(header_of(file) or file).resolve()] = file
+        files[(find_header(file) or file).resolve()] = file
     for file in filter(None, given.values()):
-        files.pop((header_of(file) or file).resolve(), None)
+        files.pop((find_header(file) or file).resolve(), None)
     listed = {file: scan_name(file).lower() for file in files.values()}
     present = {(file.parent, name) for file, name in listed.items()}
     references = [file for file, name in listed.items() if reference_role(name) and is_cube(file)]
@@ -83,11 +83,13 @@ def find_scans(
         scans = references
     elif set_aside:
         notes.append(
-            f"These files are references or masks, not samples: {some(file.name for file in references + derived)}."
+            "These files are references or masks, not samples: "
+            f"{first_few(file.name for file in references + derived)}."
         )
     if not scans:
         raise InputError(
-            f"There is no cube, photograph or spectrometer file to read in {some(map(str, named))}. Check the path."
+            f"There is no cube, photograph or spectrometer file to read in {first_few(map(str, named))}. Check the "
+            "path."
         )
     sources = {}
     in_folder = cache(lambda folder: _references_in(folder, references))
@@ -109,7 +111,7 @@ def find_scans(
 
 def scan_name(file: Path) -> str:
     """Return a scan's file name without its suffixes: ``a`` for ``a.png``, ``a.hdr`` and ``a.bil.hdr``."""
-    header = header_of(file)
+    header = find_header(file)
     return cube_name(header) if header else file.stem
 
 
@@ -126,7 +128,7 @@ def reference_role(name: str) -> tuple[str, str] | None:
 
 def is_mask(file: Path) -> bool:
     """Whether a file is named like a scan's mask."""
-    is_image = file.suffix.lower() in _MASK_SUFFIXES or header_of(file) is not None
+    is_image = file.suffix.lower() in _MASK_SUFFIXES or find_header(file) is not None
     return is_image and scan_name(file).lower().endswith(_MASK_ENDINGS)
 
 
@@ -214,7 +216,7 @@ def darks_beside(white: Path) -> list[tuple[str, Path]]:
 def _darks_in(folder: Path, changed: int) -> References:
     """Find a folder's dark references. ``changed`` is the folder's modification time, only as a cache key."""
     files = filter(is_cube, sorted(folder.glob("*[dD][aA][rR][kK]*")))
-    return {role: header_of(file) or file for file in files if (role := reference_role(scan_name(file)))}
+    return {role: find_header(file) or file for file in files if (role := reference_role(scan_name(file)))}
 
 
 def _existing_path(flag: str, file: Path | str | None) -> Path | None:
@@ -233,7 +235,7 @@ def _scan_kind(file: Path) -> str:
     if file.suffix.lower() in PICTURE_SUFFIXES:
         return "photograph"
     suffix = file.suffix.lower()
-    lacks_header = suffix in DATA_SUFFIXES and not header_of(file) and not is_text_spectrum(file)
+    lacks_header = suffix in DATA_SUFFIXES and not find_header(file) and not is_text_spectrum(file)
     return "cube" if lacks_header and suffix != ".sli" else "spectrometer"
 
 
@@ -260,7 +262,7 @@ def _expand_path(named: Path, notes: list[str]) -> Iterator[Path]:
             kinds["other"].append(file)
         elif suffix == ".hdr":
             kinds["measured"].append(file)
-        elif header_of(file):
+        elif find_header(file):
             continue
         elif suffix in PICTURE_SUFFIXES:
             kinds["measured" if is_cube(file) else "picture"].append(file)
@@ -283,7 +285,9 @@ def _expand_path(named: Path, notes: list[str]) -> Iterator[Path]:
         used = {mask for mask in masks if _is_mask_of(mask, scan_name(mask).lower(), scans)}
         others = [file for file in others if file not in used]
     if others:
-        notes.append(f"These files in {named} are not read as scans: {some(file.name for file in others)}.")
+        notes.append(
+            f"These files in {named} are not read as scans: {first_few(file.name for file in others)}."
+        )
 
 
 def _is_mask_of(file: Path, name: str, scans: set[tuple[Path, str]]) -> bool:
@@ -310,10 +314,10 @@ def _references_in(folder: Path, listed: list[Path]) -> tuple[References, set[st
     A cube named only ``white`` or ``dark`` counts as a reference only if it is in ``listed``, the user's files.
     """
     references, scans = {}, set()
-    named = {header_of(file) or file for file in listed}
+    named = {find_header(file) or file for file in listed}
     for file in sorted(folder.glob("*")):
         suffix = file.suffix.lower()
-        if suffix != ".hdr" and (suffix not in TIFF_SUFFIXES or header_of(file) or not is_cube(file)):
+        if suffix != ".hdr" and (suffix not in TIFF_SUFFIXES or find_header(file) or not is_cube(file)):
             continue
         name = scan_name(file)
         role = reference_role(name)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hsinet.errors import InputError, suggest
+from hsinet.errors import InputError, suggest_choice
 from hsinet.formats.bands import are_numbered
 
 _MAX_REFLECTANCE = 1.5  # values with a higher median are not on the scale from 0 to 1
@@ -113,7 +113,7 @@ def index_names(given: object) -> list[str]:
     names = [str(name).lower() for name in (given if isinstance(given, list) else [given])]
     for name in names:
         if name not in INDICES:
-            raise InputError(f"There is no vegetation index {name!r}. {suggest(name, INDICES)}")
+            raise InputError(f"There is no vegetation index {name!r}. {suggest_choice(name, INDICES)}")
     return list(dict.fromkeys(names))
 
 

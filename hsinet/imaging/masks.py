@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from hsinet.errors import InputError, some
-from hsinet.formats.cubes.cube import Cube, Place
+from hsinet.errors import InputError, first_few
+from hsinet.formats.cubes.cube import Cube, Georeference
 from hsinet.formats.cubes.files import is_cube, open_cube
-from hsinet.formats.cubes.gdal import place_of
+from hsinet.formats.cubes.gdal import cube_georeference
 from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, is_plain_picture
 from hsinet.formats.numbers import missing_values
 from hsinet.formats.pictures import open_picture
@@ -33,7 +33,7 @@ class Labels:
     values: np.ndarray  # (lines, samples) whole numbers; 0 is the background
     are_colours: bool = False  # whether the numbers are 0xRRGGBB
     classes: list[str] = field(default_factory=list)  # the file's own name for each number from 0
-    place: Place | None = None  # the georeference, if the file has one
+    place: Georeference | None = None  # the georeference, if the file has one
     notes: list[str] = field(default_factory=list)
 
 
@@ -97,7 +97,7 @@ class Mask:
             name = next((names[key] for key in known_as if key in names), None)
             if names and name is None:
                 raise InputError(
-                    f"{self.file} has the label {label}, but roi.names only has {some(names)}. "
+                    f"{self.file} has the label {label}, but roi.names only has {first_few(names)}. "
                     "Add that label to roi.names."
                 )
             facts.append({"label": name or label})
@@ -113,7 +113,7 @@ class Mask:
         If both have a georeference, the labels are reprojected. Otherwise both must have the same size.
         """
         values = image.values
-        place = place_of(scan.cube.header) if image.place and scan.cube else None
+        place = cube_georeference(scan.cube.header) if image.place and scan.cube else None
         if place and image.place and (place, scan.shape) != (image.place, values.shape):
             from rasterio.warp import reproject
 
@@ -183,7 +183,7 @@ def _cube_labels(cube: Cube, file: Path) -> Labels:
         labels = _painted_labels((values // (header.white // 255)).astype(np.uint8), file)
     else:
         labels = Labels(_as_integer_labels(values, file), classes=list(header.fields.get("class names", [])))
-    labels.place = place_of(header)
+    labels.place = cube_georeference(header)
     return labels
 
 

@@ -16,7 +16,7 @@ from hsinet.formats.cubes.cube import (
     exposure_settings,
     is_radiance,
 )
-from hsinet.formats.cubes.files import along_band_axis, is_cube, open_cube, with_wavelengths
+from hsinet.formats.cubes.files import is_cube, open_cube, orient_band_axis, with_wavelengths
 from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, is_plain_picture
 from hsinet.formats.pictures import COLOUR_WAVELENGTHS, PICTURE_SUFFIXES, read_photograph
 from hsinet.formats.scan_files import darks_beside
@@ -57,7 +57,7 @@ def open_scan(
     is_picture = file.suffix.lower() in PICTURE_SUFFIXES and not is_cube(file)
     if is_picture and (file.suffix.lower() not in TIFF_SUFFIXES or is_plain_picture(file)):
         return _open_photograph(file, band_wavelengths)
-    cube = along_band_axis(open_cube(file), band_axis, len(band_wavelengths or ()))
+    cube = orient_band_axis(open_cube(file), band_axis, len(band_wavelengths or ()))
     header = cube.header  # the references are compared with the file's own wavelengths
     if band_wavelengths:
         cube = replace(cube, header=with_wavelengths(header, band_wavelengths))
@@ -178,7 +178,7 @@ def _read_reference(
     """
     cube = open_cube(file)
     band_axis = "first" if cube.header.shape[1:] == scan_header.shape[1:] else "last"
-    header = along_band_axis(cube, band_axis).header
+    header = orient_band_axis(cube, band_axis).header
     if header.shape[1:] != scan_header.shape[1:]:
         raise InputError(
             f"The reference {header.file} is {header.shape} in lines, samples and bands, but {scan_header.file} is "
@@ -209,7 +209,7 @@ def _mean_over_lines(data: Path, band_axis: str, saturation: float | None, file_
     The result is cached, so a batch reads each reference once. ``file_state`` is only part of the cache's key: it
     makes a changed file be read again.
     """
-    scan = Scan.uncalibrated(along_band_axis(open_cube(data), band_axis), slice(None), saturation)
+    scan = Scan.uncalibrated(orient_band_axis(open_cube(data), band_axis), slice(None), saturation)
     total = 0.0
     count = 0
     for lines in scan.line_slices():

@@ -61,7 +61,7 @@ class Scan:
     cube: Cube | None = None  # where it is stored; None for a plain photograph or an array
 
     @classmethod
-    def of(
+    def from_array(
         cls, values: np.ndarray, wavelengths: Sequence[float] | np.ndarray, quantity: str = "reflectance"
     ) -> "Scan":
         """Wrap a (lines, samples, bands) array in memory as a scan. ``wavelengths`` are in nm."""

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from hsinet.errors import InputError, number, one_of, whole
-from hsinet.formats.stored.centroids import MOST_CENTROIDS, Centroids
+from hsinet.errors import InputError, check_choice, check_integer, check_number
+from hsinet.formats.stored.centroids import MAX_CENTROIDS, Centroids
 from hsinet.formats.stored.corrections import Corrections, Edit, PlantBoxes
 from hsinet.imaging.kmeans import lloyd
 from hsinet.imaging.objects.mask import typical_area
@@ -83,15 +83,15 @@ class Seedlings:
 
     def __post_init__(self) -> None:
         _check_sections(self.sections)
-        number("roi.threshold", self.threshold, least=-10)
-        number("roi.misfit", self.misfit)
-        one_of("roi.refine", self.refine, (True, False))
-        whole("roi.iterations", self.iterations, most=1000)
-        whole("roi.min_pixels", self.min_pixels)
-        whole("roi.groups", self.groups, most=len(string.ascii_lowercase))
-        whole("roi.clusters", self.clusters, least=2, most=MOST_CENTROIDS)
+        check_number("roi.threshold", self.threshold, least=-10)
+        check_number("roi.misfit", self.misfit)
+        check_choice("roi.refine", self.refine, (True, False))
+        check_integer("roi.iterations", self.iterations, most=1000)
+        check_integer("roi.min_pixels", self.min_pixels)
+        check_integer("roi.groups", self.groups, most=len(string.ascii_lowercase))
+        check_integer("roi.clusters", self.clusters, least=2, most=MAX_CENTROIDS)
         if self.plants is not None:
-            whole("roi.plants", self.plants, most=MOST_CENTROIDS)
+            check_integer("roi.plants", self.plants, most=MAX_CENTROIDS)
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
         """Find the plant pixels of a scan, and make one region for each section or each separate plant.

@@ -18,18 +18,18 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from hsinet.errors import InputError
-from hsinet.evaluation.conformal import LEVELS
-from hsinet.formats.stored.saved_model import SavedModel, describe_method
+from hsinet.evaluation.conformal import COVERAGE_LEVELS
+from hsinet.formats.stored.saved_model import SavedModel, scan_method_to_json
 from hsinet.formats.stored.settings import CLASS, KIND, OWN, Settings
 from hsinet.inference.spec import MODEL_KINDS, torch_target
 from hsinet.progress import log
 
 #: The key and the version of hsinet's own entry in a checkpoint. In version 1, the tensors' names had no prefix.
 #: Up to hsinet 0.2, the entry had no ``model`` and no ``training``.
-KEY = "hsinet"
-VERSION = 2
+CHECKPOINT_KEY = "hsinet"
+CHECKPOINT_VERSION = 2
 #: The prefix of the torch model's tensors in a checkpoint's ``state_dict``.
-PREFIX = "torch_model."
+TENSOR_PREFIX = "torch_model."
 #: The model settings that are needed for training only, and not for prediction.
 ONLY_FOR_TRAINING = ("loss", "optimizer", "scheduler", "augment")
 
@@ -41,7 +41,7 @@ def read_saved_model(path: Path) -> SavedModel:
     if not path.is_file():
         return SavedModel.read(path)
     checkpoint = read_torch_file(path)
-    if KEY not in checkpoint:
+    if CHECKPOINT_KEY not in checkpoint:
         raise InputError(
             f"{path} is not the checkpoint of one of hsinet's models, so it does not say which wavelengths and "
             "targets its weights are for. Train your module inside hsinet.models.OwnModule, or start a run from "
@@ -83,15 +83,15 @@ def checkpoint_to_saved_model(checkpoint: Mapping[str, Any], file: Path) -> Save
     A checkpoint has no held-out errors, so the half-widths of its intervals are NaN. ``file`` is for messages.
     """
     try:
-        stored = checkpoint[KEY]
-        if stored["version"] not in (1, VERSION):
+        stored = checkpoint[CHECKPOINT_KEY]
+        if stored["version"] not in (1, CHECKPOINT_VERSION):
             raise InputError(f"{file} is from a newer hsinet. Upgrade hsinet.")
         task = {name: stored[name] for name in ("targets", "classes", "wavelengths", "tissues")}
         model = stored.get("model") or _infer_old_model(checkpoint.get("hyper_parameters", {}), file)
         state = checkpoint["state_dict"]
-        arrays = {f"model/{name.removeprefix(PREFIX)}": state[name].numpy() for name in state}
+        arrays = {f"model/{name.removeprefix(TENSOR_PREFIX)}": state[name].numpy() for name in state}
         numeric_targets = 0 if task["classes"] else len(task["targets"])
-        arrays["margins"] = np.full((numeric_targets, len(LEVELS)), np.nan)
+        arrays["margins"] = np.full((numeric_targets, len(COVERAGE_LEVELS)), np.nan)
         if "training" in stored:
             arrays |= {name: tensor.numpy() for name, tensor in stored["training"].items()}
         else:
@@ -103,7 +103,9 @@ def checkpoint_to_saved_model(checkpoint: Mapping[str, Any], file: Path) -> Save
         part = task | {"settings": _saved_settings(model)}
     except (AttributeError, LookupError, TypeError) as error:
         raise InputError(f"The checkpoint {file} is damaged ({type(error).__name__}: {error}).") from error
-    description = {"kind": "predictor", "targets": task["targets"], "parts": [part]} | describe_method(None)
+    description = {"kind": "predictor", "targets": task["targets"], "parts": [part]} | scan_method_to_json(
+        None
+    )
     return SavedModel(description, {f"0/{name}": array for name, array in arrays.items()})
 
 

@@ -14,7 +14,7 @@ from hsinet.numerics.execution import group_sums
 from hsinet.solvers.model import TorchModel
 
 
-class Corrected(nn.Module):
+class CorrectedModel(nn.Module):
     """A model transferred to a new instrument. It computes ``model(x @ matrix + offset) * slope + bias``.
 
     The sparse matrix is stored as ``sources`` and ``weights``. The output has the shape (1, rows, outputs), as that of
@@ -35,13 +35,13 @@ class Corrected(nn.Module):
 
     def __init__(
         self,
-        model: "TorchModel | Corrected",
+        model: "TorchModel | CorrectedModel",
         bands: Bands,
         targets: Sequence[str],
         arrays: Mapping[str, np.ndarray],
     ) -> None:
         super().__init__()
-        self.model: TorchModel | Corrected = model
+        self.model: TorchModel | CorrectedModel = model
         self.task: Task = replace(model.task, bands=bands, targets=tuple(targets))
         if model.task.classes:
             self.outputs = list(range(len(model.task.classes)))
@@ -54,12 +54,12 @@ class Corrected(nn.Module):
     @classmethod
     def from_matrix(
         cls,
-        model: "TorchModel | Corrected",
+        model: "TorchModel | CorrectedModel",
         bands: Bands,
         targets: Sequence[str],
         matrix: Any,
         **vectors: np.ndarray,
-    ) -> "Corrected":
+    ) -> "CorrectedModel":
         """Build the transferred model from a sparse ``matrix`` (new instrument's bands, model's bands).
 
         Each column of the matrix should have few entries. ``vectors`` are ``offset``, ``slope`` and ``bias``.
@@ -110,10 +110,10 @@ class Corrected(nn.Module):
         return outputs[..., self.outputs] * self.slope.to(outputs.dtype) + self.bias.to(outputs.dtype)
 
 
-def unwrapped(model: TorchModel | Corrected) -> tuple[TorchModel, list[Corrected]]:
+def unwrap_corrections(model: TorchModel | CorrectedModel) -> tuple[TorchModel, list[CorrectedModel]]:
     """Split a model into the originally trained model and its instrument corrections, oldest first."""
-    corrections: list[Corrected] = []
-    while isinstance(model, Corrected):
+    corrections: list[CorrectedModel] = []
+    while isinstance(model, CorrectedModel):
         corrections.insert(0, model)
         model = model.model
     return model, corrections

@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from hsinet.errors import InputError
 from hsinet.evaluation.study import output_columns
 from hsinet.formats.bands import Bands
-from hsinet.inference.corrected import Corrected, unwrapped
-from hsinet.numerics.execution import ordinary_autograd
+from hsinet.inference.corrected import CorrectedModel, unwrap_corrections
+from hsinet.numerics.execution import autograd_enabled
 from hsinet.solvers.model import TorchModel
 
 INPUT = "spectra"
@@ -48,8 +48,8 @@ class TrainedModel(nn.Module):
         Tensor  # an empty tensor that tracks the dtype of the preprocessing, which ``.float()`` changes
     )
 
-    @ordinary_autograd()
-    def __init__(self, models: Sequence[TorchModel | Corrected], targets: Sequence[str]) -> None:
+    @autograd_enabled()
+    def __init__(self, models: Sequence[TorchModel | CorrectedModel], targets: Sequence[str]) -> None:
         super().__init__()
         self.parts = nn.ModuleList(map(_standalone_copy, models))
         tasks = [model.task for model in models]
@@ -99,13 +99,13 @@ class TrainedModel(nn.Module):
 
 
 @torch.no_grad()
-def extract_features(model: TorchModel | Corrected, spectra: Tensor) -> Tensor:
+def extract_features(model: TorchModel | CorrectedModel, spectra: Tensor) -> Tensor:
     """Return the inputs of each network's last layer for ``spectra`` (rows, bands), as (rows, features).
 
     The features of an ensemble's networks are concatenated. A model that is not a network is refused.
     """
     model = _standalone_copy(model)
-    network: Any = unwrapped(model)[0]
+    network: Any = unwrap_corrections(model)[0]
     layer_inputs: dict[object, Tensor] = {}
     modules = _own_modules(model)
     if modules:
@@ -134,7 +134,7 @@ def extract_features(model: TorchModel | Corrected, spectra: Tensor) -> Tensor:
     return torch.cat(batches)
 
 
-def _standalone_copy(model: TorchModel | Corrected) -> TorchModel | Corrected:
+def _standalone_copy(model: TorchModel | CorrectedModel) -> TorchModel | CorrectedModel:
     """Return a copy of a model in which each module of the user's holds its own parameters."""
     copy = deepcopy(model)
     _own_modules(copy)  # the first call moves the stacked weights into the modules
@@ -143,7 +143,7 @@ def _standalone_copy(model: TorchModel | Corrected) -> TorchModel | Corrected:
 
 def _own_modules(part: Any) -> list[nn.Module]:
     """Return the trained instances of the user's module inside a model. The list is empty for other models."""
-    return unwrapped(part)[0].own_modules()
+    return unwrap_corrections(part)[0].own_modules()
 
 
 def onnx_graph(module: nn.Module, example: Tensor) -> Any:

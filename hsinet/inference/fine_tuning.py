@@ -17,15 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands, are_numbered
-from hsinet.formats.stored.saved_model import SavedModel, described_bands
+from hsinet.formats.stored.saved_model import SavedModel, bands_from_json
 from hsinet.formats.stored.settings import CLASS, KIND
 from hsinet.formats.tables.labels import header_key
 from hsinet.inference.checkpoint import (
-    KEY,
-    PREFIX,
+    CHECKPOINT_KEY,
+    TENSOR_PREFIX,
     checkpoint_to_saved_model,
     read_saved_model,
     read_torch_file,
@@ -33,10 +33,10 @@ from hsinet.inference.checkpoint import (
 )
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.training_record import TrainingRecord, assay_digests, group_digests
-from hsinet.nn.network import STATE, NetworkModel
+from hsinet.nn.network import STATE_PREFIX, NetworkModel
 from hsinet.nn.own_module import ModuleBody
 from hsinet.numerics.arrays import centre_targets, inverse_sd
-from hsinet.preprocessing.pipeline import GRID, Preprocess, Regrid, inherited
+from hsinet.preprocessing.pipeline import GRID, Preprocess, Regrid, inherit_preprocessing
 from hsinet.progress import log
 from hsinet.solvers.model import Pack
 
@@ -66,7 +66,7 @@ class FineTuning:
         """Read the network that ``model.init_from`` names, and give the model its preprocessing."""
         self.run = Path(str(model.init_from)).expanduser()
         self.freeze = model.frozen_layers
-        self.saved = read_start(self.run, task)
+        self.saved = read_starting_point(self.run, task)
         self.saved.apply_preprocessing(model, task)
 
     def highest_lr(self, task: Task) -> float:
@@ -214,7 +214,7 @@ def _weight_names_by_layer(model: NetworkModel) -> list[list[str]]:
         return [*layers, last + [name for name in names if name not in model.body.names.values()]]
     by_layer: dict[str, list[str]] = {}
     for name in names:
-        by_layer.setdefault(name.removeprefix(STATE).partition("_")[0], []).append(name)
+        by_layer.setdefault(name.removeprefix(STATE_PREFIX).partition("_")[0], []).append(name)
     return list(by_layer.values())
 
 
@@ -267,7 +267,9 @@ class SavedNetwork:
         it is chosen. ``run`` is the run's path, for messages.
         """
         parts = saved.description["parts"] if saved.description["kind"] == "predictor" else []
-        is_network = saved.under("0/model/weights.") or saved.under("0/model/network_0.")
+        is_network = saved.arrays_with_prefix("0/model/weights.") or saved.arrays_with_prefix(
+            "0/model/network_0."
+        )
         if not parts or not is_network or any("corrections" in part for part in parts):
             raise InputError(
                 f"model.init_from needs a network as train or sweep saved it, such as model=mlp. {run} holds "
@@ -275,7 +277,7 @@ class SavedNetwork:
             )
         tasks = [
             Task(
-                _assume_wavelengths(described_bands(part), task.bands),
+                _assume_wavelengths(bands_from_json(part), task.bands),
                 tuple(part["targets"]),
                 tuple(part["classes"]),
             )
@@ -285,19 +287,19 @@ class SavedNetwork:
         usable = [index for index, numbers in enumerate(tissues) if numbers is not None]
         if not usable:
             raise InputError(
-                f"The network in {run} takes {_describe_tissues(tasks[0].bands)}, and {some(task.targets)} is "
+                f"The network in {run} takes {_describe_tissues(tasks[0].bands)}, and {first_few(task.targets)} is "
                 f"predicted from {_describe_tissues(task.bands)}. Start from a run on these tissues."
             )
         index = max(usable, key=lambda index: len(set(tasks[index].targets) & set(task.targets)))
-        record = TrainingRecord.restored(saved.under(f"{index}/record/"))
+        record = TrainingRecord.from_arrays(saved.arrays_with_prefix(f"{index}/record/"))
         if record is None:
             raise InputError(
                 f"{run} was saved by hsinet 0.1, which kept no record of the rows that it trained on. So they "
                 "could not be kept out of this run's scores. Train it again, and start from that run."
             )
         old = tasks[index]
-        arrays = saved.under(f"{index}/model/")
-        check = InputCheck.restored(old.bands, saved.under(f"{index}/intake/"))
+        arrays = saved.arrays_with_prefix(f"{index}/model/")
+        check = InputCheck.from_arrays(old.bands, saved.arrays_with_prefix(f"{index}/intake/"))
         mean = np.interp(np.arange(len(old.bands)), check.used, check.domain.mean)
         state = {name: torch.from_numpy(array) for name, array in arrays.items()}
         grid = np.stack([old.bands.wavelengths, np.array(tissues[index]), mean])
@@ -337,12 +339,12 @@ class SavedNetwork:
         same_targets = list(map(header_key, self.task.targets)) == list(map(header_key, task.targets))
         return same_targets and self.task.classes == task.classes
 
-    def continued(self, record: TrainingRecord, used: Bands) -> TrainingRecord:
+    def extend_record(self, record: TrainingRecord, used: Bands) -> TrainingRecord:
         """Add this network's training rows to the ``record`` of a model that was fine-tuned from it.
 
         ``used`` are the bands that the fine-tuned model uses.
         """
-        return record.after(self.record, used, self.task.bands[self.input_check.used])
+        return record.merge_with_earlier(self.record, used, self.task.bands[self.input_check.used])
 
     def check_samples(self, samples: Samples, held_out: np.ndarray) -> None:
         """Refuse new samples whose spectra are in another unit, or that would leak into the held-out scores.
@@ -350,7 +352,7 @@ class SavedNetwork:
         A leak is a ``held_out`` row (a mask over the rows) whose spectrum, lab value or group this network was trained
         on.
         """
-        regrid = Regrid.of(samples.task.bands, self.grid)
+        regrid = Regrid.from_grid(samples.task.bands, self.grid)
         known = samples.known
         x = regrid.transform(torch.tensor(samples.x[known]), {}).numpy()
         if not self.input_check.is_in_unit(x):
@@ -369,7 +371,7 @@ class SavedNetwork:
             related = np.isin(group_digests(samples.group_names), self.record.groups) & held_out & known
             if related.any():
                 seen = related
-                what = f"the groups {some(np.unique(samples.group_names[related]).tolist())}"
+                what = f"the groups {first_few(np.unique(samples.group_names[related]).tolist())}"
         if (seen & held_out).any():
             raise InputError(
                 f"{self.run} was trained on {what}, which this run holds out, so the scores would be too good. "
@@ -444,14 +446,14 @@ class WeightsFile:
                 )
         if not matching:
             raise InputError(
-                f"{self.file} has {some(self.state, 3)}, and none of this model's weights, such as "
-                f"{some(map(_display_name, weights), 3)}. Give the model that they were saved from."
+                f"{self.file} has {first_few(self.state, 3)}, and none of this model's weights, such as "
+                f"{first_few(map(_display_name, weights), 3)}. Give the model that they were saved from."
             )
         if not matching.keys() >= {name for name in last if f"weights.{name}" in state}:
             matching = {name: saved for name, saved in matching.items() if name not in last}
         missing = [_display_name(name) for name in weights if name not in matching]
         if missing:
-            _warn_once(f"{self.file} has no weights for {some(missing, 4)}, which start at random.")
+            _warn_once(f"{self.file} has no weights for {first_few(missing, 4)}, which start at random.")
         _warn_once(
             f"{self.file} does not say which samples it learnt from. If any of this run's held-out samples were "
             "among them, the scores are too good."
@@ -462,24 +464,28 @@ class WeightsFile:
         """Return False, because a file of weights does not name its targets."""
         return False
 
-    def continued(self, record: TrainingRecord, used: Bands) -> TrainingRecord:
+    def extend_record(self, record: TrainingRecord, used: Bands) -> TrainingRecord:
         """Return ``record`` unchanged, because a file of weights has no record of its training rows."""
         return record
 
 
-def read_start(path: Path, task: Task) -> SavedNetwork | WeightsFile:
+def read_starting_point(path: Path, task: Task) -> SavedNetwork | WeightsFile:
     """Read the starting point for fine-tuning on ``task`` from a run folder, a checkpoint or a file of weights."""
     if path.name == "weights.safetensors" and path.with_name("model.json").is_file():
         path = path.parent
     if not path.is_file():
         return SavedNetwork.from_saved_model(read_saved_model(path), path, task)
     content = read_torch_file(path)
-    if isinstance(content.get(KEY), Mapping) and "training" in content[KEY]:
+    if isinstance(content.get(CHECKPOINT_KEY), Mapping) and "training" in content[CHECKPOINT_KEY]:
         return SavedNetwork.from_saved_model(checkpoint_to_saved_model(content, path), path, task)
     # A checkpoint holds the weights under a key, such as Lightning's state_dict, beside its optimiser's state.
     candidates = [content, *(value for value in content.values() if isinstance(value, Mapping))]
     tensors = [
-        {str(name).removeprefix(PREFIX): value for name, value in found.items() if isinstance(value, Tensor)}
+        {
+            str(name).removeprefix(TENSOR_PREFIX): value
+            for name, value in found.items()
+            if isinstance(value, Tensor)
+        }
         for found in candidates
     ]
     return WeightsFile(path, max(tensors, key=len))
@@ -528,14 +534,14 @@ def _matching_weights(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]
 
 def _inherit_preprocessing(model: NetworkModel, state: Mapping[str, Tensor], grid: np.ndarray) -> None:
     """Give ``model`` the fitted preprocessing in a saved ``state``, after resampling to the bands in ``grid``."""
-    model.preprocess = inherited(
+    model.preprocess = inherit_preprocessing(
         model.preprocess, {**state, f"preprocess.{GRID}": torch.from_numpy(grid)[None]}
     )
 
 
 def _display_name(name: str) -> str:
     """Convert a weight's stored name to the name that it has in the user's module, for messages."""
-    return name.removeprefix(STATE).replace(":", ".")
+    return name.removeprefix(STATE_PREFIX).replace(":", ".")
 
 
 @cache  # the file is read again for each pack of fits
@@ -568,4 +574,4 @@ def _tissue_numbers(old: Bands, new: Bands) -> list[int] | None:
 
 def _describe_tissues(bands: Bands) -> str:
     """Name the spectra in ``bands`` for a message, such as "the spectra of 'heartwood', 'sapwood'"."""
-    return f"the spectra of {some(bands.tissues)}" if len(bands.tissues) > 1 else "one spectrum"
+    return f"the spectra of {first_few(bands.tissues)}" if len(bands.tissues) > 1 else "one spectrum"

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hsinet.errors import InputError, some
-from hsinet.evaluation.domain import LEVEL_RATIO, Domain
-from hsinet.formats.bands import Bands, are_numbered, empty_tissues, with_stand_ins
+from hsinet.errors import InputError, first_few
+from hsinet.evaluation.domain import MAX_SCALE_RATIO, Domain
+from hsinet.formats.bands import Bands, are_numbered, empty_tissues, fill_empty_tissues
 from hsinet.formats.spectrometers import read_spectra
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.assemble import is_instrument_file
@@ -160,7 +160,7 @@ def match_bands(given: Bands, wanted: Bands, source: str) -> BandMatching:
             needs = (
                 f"the {tissue} spectrum, named like {wanted[part].headers[0]}" if tissue else "one spectrum"
             )
-            has = some(filter(None, given.tissues)) or "one without a tissue's name"
+            has = first_few(filter(None, given.tissues)) or "one without a tissue's name"
             raise InputError(f"The model needs {needs}. {source} has {has}.")
         block = interpolate_bands(given.wavelengths[given_part], wanted.wavelengths[part], source)
         rows.append(block.rows + given_part.start)
@@ -231,7 +231,7 @@ class InputCheck:
         return {"used": self.used, **asdict(self.domain)}
 
     @classmethod
-    def restored(cls, bands: Bands, arrays: Mapping[str, np.ndarray]) -> "InputCheck":
+    def from_arrays(cls, bands: Bands, arrays: Mapping[str, np.ndarray]) -> "InputCheck":
         """Rebuild a check from its saved arrays. Raises ValueError or IndexError if they do not fit ``bands``."""
         renamed = {"spread": "std"}  # version 1 of the format called it spread
         domain = Domain(**{renamed.get(name, name): arrays[name] for name in arrays if name != "used"})
@@ -261,7 +261,7 @@ class InputCheck:
             return False
         return len(given.tissues) == len(self.bands.tissues) == 1
 
-    def admit(self, table: Table, matching: BandMatching) -> tuple[np.ndarray, np.ndarray]:
+    def prepare_spectra(self, table: Table, matching: BandMatching) -> tuple[np.ndarray, np.ndarray]:
         """Convert a table's spectra to the model's bands and unit.
 
         Returns:
@@ -285,7 +285,7 @@ class InputCheck:
             spectra = table.spectra[:, read]
             bands = table.bands[read]
             # A tissue that is missing entirely is allowed. A spectrum with only some values missing is refused here.
-            replace(table, spectra=with_stand_ins(spectra, bands), bands=bands).require_spectra()
+            replace(table, spectra=fill_empty_tissues(spectra, bands), bands=bands).require_spectra()
             for tissue, empty in empty_tissues(spectra, bands).items():
                 count = np.count_nonzero(empty)
                 if count:
@@ -319,7 +319,7 @@ class InputCheck:
         # Very noisy bands widen the domain until it holds spectra of any scale, so the scale is checked too.
         # Mean-centred training spectra have no scale to compare with.
         is_centred = _typical_value(domain.mean) < _typical_value(domain.std)
-        has_same_scale = is_centred or 1 / LEVEL_RATIO < self._scale_ratio(sample) < LEVEL_RATIO
+        has_same_scale = is_centred or 1 / MAX_SCALE_RATIO < self._scale_ratio(sample) < MAX_SCALE_RATIO
         return bool(has_same_scale and np.median(domain.distance(sample)) <= 1)
 
     def conversion(self, x: np.ndarray, source: str, quantity: str | None) -> Conversion | None:
@@ -361,7 +361,7 @@ class InputCheck:
         found = self._conversion_by_shape(median_spectrum, possible)
         if found:
             fault = f"look like {found.from_unit}, but the model learnt from {found.to_unit}."
-        elif not 1 / LEVEL_RATIO < ratio < LEVEL_RATIO:
+        elif not 1 / MAX_SCALE_RATIO < ratio < MAX_SCALE_RATIO:
             fault = (
                 f"are {ratio:.3g} times as large as the training spectra. They are on another scale, such as "
                 "percent against fractions or raw counts against reflectance."
@@ -443,7 +443,7 @@ def rows_with_impossible_readings(table: Table, rows: np.ndarray, matching: Band
     ranges = ",".join(f"[{part[0] - _NOISE_MARGIN:.0f},{part[-1] + _NOISE_MARGIN:.0f}]" for part in stretches)
     names = table.rows[rows[noisy]].tolist() if table.ids is None else table.ids[rows[noisy]]
     message = (
-        f"In {table.source}, there is no prediction for {some(names)}: bands that the model uses hold readings "
+        f"In {table.source}, there is no prediction for {first_few(names)}: bands that the model uses hold readings "
         f"that no sample can give, up to {np.abs(spectra[noisy]).max() / full_scale:.0%}. If those bands are noise, "
         f"as the water bands are outdoors, train without them: add 'preprocess.drop=[{ranges}]'."
     )

@@ -12,14 +12,14 @@ import pandas as pd
 import torch
 
 from hsinet.data.names import sample_names
-from hsinet.errors import InputError, number, some
-from hsinet.evaluation.conformal import LEVELS
+from hsinet.errors import InputError, check_number, first_few
+from hsinet.evaluation.conformal import COVERAGE_LEVELS
 from hsinet.evaluation.study import output_columns
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.saved_model import ScanMethod
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.labels import header_key
-from hsinet.inference.corrected import Corrected, unwrapped
+from hsinet.inference.corrected import CorrectedModel, unwrap_corrections
 from hsinet.inference.input_check import (
     BandMatching,
     Conversion,
@@ -29,7 +29,7 @@ from hsinet.inference.input_check import (
 )
 from hsinet.inference.training_record import TrainingRecord
 from hsinet.numerics.execution import as_tensor
-from hsinet.parallel.machine import in_threads
+from hsinet.parallel.machine import map_in_threads
 
 if TYPE_CHECKING:
     from hsinet.inference.exporting import TrainedModel
@@ -46,7 +46,7 @@ class TaskModel:
     """The fitted model of one task, with its input check, its prediction intervals and its record of training rows."""
 
     settings: Mapping[str, Any]  # its "model" and "preprocess" configs
-    model: "TorchModel | Corrected"
+    model: "TorchModel | CorrectedModel"
     input_check: InputCheck
     margins: np.ndarray  # (numeric targets, levels) the intervals' half-widths
     record: TrainingRecord | None = None
@@ -106,7 +106,7 @@ class TaskModel:
         """
         if self.model.task.classes:
             return _ASSUMED_ERROR
-        margins = self.margins[:, np.searchsorted(LEVELS, 0.68)]
+        margins = self.margins[:, np.searchsorted(COVERAGE_LEVELS, 0.68)]
         return np.where(np.isnan(margins), _ASSUMED_ERROR * predictions.std(0), margins)
 
 
@@ -125,7 +125,7 @@ class Predictor:
     scan_method: ScanMethod | None = None
 
     def __repr__(self) -> str:
-        return f"Predictor({self.parts[0].settings['model']['name']} for {some(self.targets)})"
+        return f"Predictor({self.parts[0].settings['model']['name']} for {first_few(self.targets)})"
 
     @property
     def tissues(self) -> list[str]:
@@ -140,7 +140,7 @@ class Predictor:
         for name in names:
             if name not in spelling and header_key(name) not in spelling:
                 raise InputError(
-                    f"The model does not predict {name!r}. Its targets are {some(self.targets)}. "
+                    f"The model does not predict {name!r}. Its targets are {first_few(self.targets)}. "
                     "Name one of those, or train a model for it."
                 )
         return list(dict.fromkeys(spelling.get(name) or spelling[header_key(name)] for name in names))
@@ -151,8 +151,8 @@ class Predictor:
         for part in self.parts:
             model = deepcopy(part.model).to(device)
             # A Lightning module inside another would keep its old ``device``.
-            if isinstance(model, Corrected):
-                unwrapped(model)[0].to(device)
+            if isinstance(model, CorrectedModel):
+                unwrap_corrections(model)[0].to(device)
             parts.append(replace(part, model=model))
         return replace(self, parts=parts)
 
@@ -168,7 +168,7 @@ class Predictor:
                 probabilities; ``outside``, which marks spectra unlike the training spectra; and their ``distance``,
                 which is above 1 for those. A row without the spectrum that a target needs gets NaN for it.
         """
-        level = number("The intervals' level", level, least=0.5, below=1)
+        level = check_number("The intervals' level", level, least=0.5, below=1)
         table = self._read_spectra(table)
         by_target = {}
         distance = np.full(len(table), np.nan)
@@ -188,7 +188,7 @@ class Predictor:
                     values = [np.where(empty, None, best), *outputs.T]
                 else:
                     value = outputs[:, column]
-                    margin = np.interp(level, LEVELS, part.margins[column])
+                    margin = np.interp(level, COVERAGE_LEVELS, part.margins[column])
                     values = [value, value - margin, value + margin]
                 by_target[target] = zip(names[target], values, strict=True)
         if np.isnan(distance).all():
@@ -226,7 +226,7 @@ class Predictor:
         table = self._read_spectra(table)
         frames = []
         for part in self.parts:
-            x, rows = part.input_check.admit(table, part.matching(table.bands, table.source))
+            x, rows = part.input_check.prepare_spectra(table, part.matching(table.bands, table.source))
             spectra = as_tensor(x if len(x) else np.zeros((1, x.shape[1])), part.model.device).double()
             values = extract_features(part.model, spectra)[: len(x)].cpu().numpy()
             frames.append(pd.DataFrame(values, rows).reindex(range(len(table))))
@@ -240,7 +240,7 @@ class Predictor:
             table.require_spectra()
         if len(self.tissues) > 1 and "" in table.bands.tissues:
             raise InputError(
-                f"The model needs the spectra of {some(self.tissues)}, named like {self.tissues[0]}_1069.5. "
+                f"The model needs the spectra of {first_few(self.tissues)}, named like {self.tissues[0]}_1069.5. "
                 f"{table.source} has one without a tissue's name."
             )
         return table
@@ -355,11 +355,11 @@ def _predict_task(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray
     A row that lacks the task's spectrum gets NaN in both. A row with impossible readings gets NaN outputs.
     """
     matching = part.matching(table.bands, table.source)
-    x, rows = part.input_check.admit(table, matching)
+    x, rows = part.input_check.prepare_spectra(table, matching)
     outputs = np.full((len(table), part.model.task.outputs), np.nan)
     distance = np.full(len(table), np.nan)
     if len(x):
-        with in_threads(part.input_check.distance, _row_chunks(x)) as distances:
+        with map_in_threads(part.input_check.distance, _row_chunks(x)) as distances:
             outputs[rows] = part.outputs(x)
             distance[rows] = np.concatenate(list(distances))
     outputs[rows_with_impossible_readings(table, np.flatnonzero(distance > _EXTREME_DISTANCE), matching)] = (

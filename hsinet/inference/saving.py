@@ -7,25 +7,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from hsinet.errors import InputError, some
-from hsinet.evaluation.conformal import LEVELS
+from hsinet.errors import InputError, first_few
+from hsinet.evaluation.conformal import COVERAGE_LEVELS
 from hsinet.evaluation.study import Task
 from hsinet.formats.stored.saved_model import (
     SavedModel,
-    describe_bands,
-    describe_method,
-    described_bands,
-    described_method,
+    bands_from_json,
+    bands_to_json,
+    scan_method_from_json,
+    scan_method_to_json,
 )
-from hsinet.formats.stored.settings import own_classes
+from hsinet.formats.stored.settings import user_class_paths
 from hsinet.inference.checkpoint import stack_network_weights
-from hsinet.inference.corrected import Corrected, unwrapped
+from hsinet.inference.corrected import CorrectedModel, unwrap_corrections
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.predictor import Predictor, TaskModel
 from hsinet.inference.spec import MODEL_KINDS, ModelSpec
 from hsinet.inference.training_record import TrainingRecord
 from hsinet.kinds import Kinds
-from hsinet.numerics.execution import as_tensor, seeded
+from hsinet.numerics.execution import as_tensor, fixed_torch_seed
 from hsinet.solvers.model import TorchModel
 
 # A model with a user's code stores a few spectra and its predictions for them, to detect later changes in that code.
@@ -35,20 +35,22 @@ _SELF_CHECK_ROWS = 16
 _SELF_CHECK_TOLERANCE = 1e-3
 
 
-def saved_predictor(predictor: Predictor) -> SavedModel:
+def serialise_predictor(predictor: Predictor) -> SavedModel:
     """Convert a fitted model to the JSON description and the arrays that a run's ``model`` folder stores."""
     parts = []
     arrays: dict[str, np.ndarray] = {}
     for index, part in enumerate(predictor.parts):
-        model, corrections = unwrapped(part.model)
+        model, corrections = unwrap_corrections(part.model)
         spectra = as_tensor(part.input_check.simulated(_SELF_CHECK_ROWS), part.model.device)
         for corrected in reversed(corrections):
             spectra = corrected.correct_spectra(spectra)
-        description, weights = describe_model(ModelSpec.of(part.settings), model, spectra.cpu().numpy())
+        description, weights = serialise_model(
+            ModelSpec.from_config(part.settings), model, spectra.cpu().numpy()
+        )
         for step, corrected in enumerate(corrections):
             task = corrected.task
             buffers = corrected.named_buffers(recurse=False)
-            described = {"targets": list(task.targets), **describe_bands(task.bands)}
+            described = {"targets": list(task.targets), **bands_to_json(task.bands)}
             description.setdefault("corrections", []).append(described)
             arrays |= {f"{index}/correction/{step}/{name}": tensor.cpu().numpy() for name, tensor in buffers}
         parts.append(description)
@@ -61,13 +63,13 @@ def saved_predictor(predictor: Predictor) -> SavedModel:
         np.concatenate([part.input_check.bands.wavelengths for part in predictor.parts])
     ).tolist()
     summary = {"kind": "predictor", "targets": list(predictor.targets), "wavelengths": wavelengths}
-    return SavedModel(summary | {"parts": parts} | describe_method(predictor.scan_method), arrays)
+    return SavedModel(summary | {"parts": parts} | scan_method_to_json(predictor.scan_method), arrays)
 
 
-def describe_model(
+def serialise_model(
     spec: Any, model: TorchModel, spectra: np.ndarray | None = None
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Convert one fitted torch model to a JSON description and arrays, which :func:`described_model` reads.
+    """Convert one fitted torch model to a JSON description and arrays, which :func:`deserialise_model` reads.
 
     Args:
         spec: The model's :class:`ModelSpec`, or a config with its ``model`` and ``preprocess`` settings.
@@ -77,15 +79,15 @@ def describe_model(
             around 0.5.
     """
     task = model.task
-    spec = spec if isinstance(spec, ModelSpec) else ModelSpec.of(spec)
+    spec = spec if isinstance(spec, ModelSpec) else ModelSpec.from_config(spec)
     description = {
         "settings": MODEL_KINDS.stored(asdict(spec.for_predicting())),
         "targets": list(task.targets),
         "classes": list(task.classes),
-        **describe_bands(task.bands),
+        **bands_to_json(task.bands),
     }
     arrays = {name: array.numpy() for name, array in model.member_state(0).items()}
-    if own_classes(description["settings"]):
+    if user_class_paths(description["settings"]):
         if spectra is None:
             phases = np.outer(np.arange(1, _SELF_CHECK_ROWS + 1), np.linspace(1, 2, len(task.bands)))
             spectra = 0.5 + 0.1 * np.sin(phases)
@@ -94,22 +96,22 @@ def describe_model(
 
 
 @torch.autocast("cpu", enabled=False)
-def described_model(
+def deserialise_model(
     description: Mapping[str, Any], arrays: Mapping[str, np.ndarray], kinds: Kinds
 ) -> TorchModel:
-    """Rebuild a fitted torch model from the description and the arrays that :func:`describe_model` returned.
+    """Rebuild a fitted torch model from the description and the arrays that :func:`serialise_model` returned.
 
     ``kinds`` lists the classes that the description may name. A model with a user's code is refused if that code no
     longer gives the stored predictions.
     """
     config = kinds.config(description["settings"], "This model")
-    task = Task(described_bands(description), tuple(description["targets"]), tuple(description["classes"]))
+    task = Task(bands_from_json(description), tuple(description["targets"]), tuple(description["classes"]))
     state = {
         name: torch.from_numpy(array) for name, array in arrays.items() if not name.startswith(_SELF_CHECK)
     }
-    user_classes = own_classes(description["settings"])
+    user_classes = user_class_paths(description["settings"])
     try:
-        spec = ModelSpec.of(config)
+        spec = ModelSpec.from_config(config)
         if any(name.startswith("network_0.") for name in state):
             state = stack_network_weights(state, spec.for_predicting().build(task))
         model = spec.build(task, state)
@@ -152,19 +154,19 @@ def _self_check_arrays(model: TorchModel, spectra: np.ndarray) -> dict[str, np.n
 
 def _seeded_predictions(model: TorchModel, spectra: np.ndarray, seed: int) -> np.ndarray:
     """Predict (rows, outputs) repeatably: with a fixed seed, and without mixed precision."""
-    with seeded(seed, model.device), torch.autocast(model.device.type, enabled=False):
+    with fixed_torch_seed(seed, model.device), torch.autocast(model.device.type, enabled=False):
         return model.predict(torch.tensor(spectra, device=model.device))[0].cpu().numpy()
 
 
 def _changed_code_error(user_classes: list[str], evidence: str) -> InputError:
     """Return the error for a saved model whose ``user_classes`` no longer behave as they did in training."""
     return InputError(
-        f"The code of {some(user_classes)} has changed since this model was saved: {evidence}. "
+        f"The code of {first_few(user_classes)} has changed since this model was saved: {evidence}. "
         "Put back the code that it was trained with, or train again."
     )
 
 
-def _check_output_shape(model: TorchModel | Corrected) -> None:
+def _check_output_shape(model: TorchModel | CorrectedModel) -> None:
     """Predict one spectrum with a loaded model, and raise ValueError if the number of outputs is wrong."""
     spectrum = torch.zeros(1, len(model.task.bands), dtype=torch.float64, device="cpu")
     if model.predict(spectrum).shape != (1, 1, model.task.outputs):
@@ -178,22 +180,24 @@ def load_predictor(saved: SavedModel, kinds: Kinds) -> Predictor:
     """
     parts = []
     for index, description in enumerate(saved.description["parts"]):
-        model: TorchModel | Corrected = described_model(description, saved.under(f"{index}/model/"), kinds)
+        model: TorchModel | CorrectedModel = deserialise_model(
+            description, saved.arrays_with_prefix(f"{index}/model/"), kinds
+        )
         for step, described in enumerate(description.get("corrections", ())):
-            arrays = saved.under(f"{index}/correction/{step}/")
-            model = Corrected(model, described_bands(described), described["targets"], arrays)
+            arrays = saved.arrays_with_prefix(f"{index}/correction/{step}/")
+            model = CorrectedModel(model, bands_from_json(described), described["targets"], arrays)
             _check_output_shape(model)
-        input_check = InputCheck.restored(model.task.bands, saved.under(f"{index}/intake/"))
+        input_check = InputCheck.from_arrays(model.task.bands, saved.arrays_with_prefix(f"{index}/intake/"))
         margins = saved.arrays[f"{index}/margins"]
         task = model.task
-        if margins.shape != (0 if task.classes else task.outputs, len(LEVELS)):
+        if margins.shape != (0 if task.classes else task.outputs, len(COVERAGE_LEVELS)):
             raise ValueError("its intervals do not match its targets")
         settings = kinds.config(description["settings"], "This model")
-        record = TrainingRecord.restored(saved.under(f"{index}/record/"))
-        if record and isinstance(model, Corrected) and f"{index}/record/is_partial" not in saved.arrays:
+        record = TrainingRecord.from_arrays(saved.arrays_with_prefix(f"{index}/record/"))
+        if record and isinstance(model, CorrectedModel) and f"{index}/record/is_partial" not in saved.arrays:
             record = replace(record, is_partial=True)  # in version 2, a transfer dropped the training spectra
         parts.append(TaskModel(settings, model, input_check, margins, record))
     part_targets = [name for part in parts for name in part.model.task.targets]
     if sorted(saved.description["targets"]) != sorted(part_targets):
         raise ValueError("its parts do not match its targets")
-    return Predictor(parts, saved.description["targets"], described_method(saved.description))
+    return Predictor(parts, saved.description["targets"], scan_method_from_json(saved.description))

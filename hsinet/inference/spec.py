@@ -13,9 +13,9 @@ from hsinet.building import Config, build
 from hsinet.errors import InputError
 from hsinet.evaluation.study import Task
 from hsinet.kinds import Kinds
-from hsinet.numerics.execution import ordinary_autograd
+from hsinet.numerics.execution import autograd_enabled
 from hsinet.preprocessing.augmentation import Augment
-from hsinet.preprocessing.pipeline import Preprocess, inherited
+from hsinet.preprocessing.pipeline import Preprocess, inherit_preprocessing
 from hsinet.solvers.model import TorchModel
 
 _FINE_TUNING_SETTINGS = ("init_from", "freeze")  # not needed once the model is fitted
@@ -62,7 +62,7 @@ class ModelSpec:
     preprocess: Config
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "ModelSpec":
+    def from_config(cls, config: Mapping[str, Any]) -> "ModelSpec":
         """Take the ``model`` and ``preprocess`` sections from a run's config."""
         model = config["model"]
         run = model.get("init_from")
@@ -88,7 +88,7 @@ class ModelSpec:
         model_class = locate(torch_target(self.model["_target_"]))
         return custom if getattr(model_class, "iterative", False) else []
 
-    @ordinary_autograd()
+    @autograd_enabled()
     def build(self, task: Task, state: Mapping[str, Tensor] | None = None) -> TorchModel:
         """Build the torch model for ``task``. With a ``state`` of saved tensors it is fitted; otherwise it is not."""
         unused = ("name", *(() if state is None else _FINE_TUNING_SETTINGS))
@@ -133,5 +133,5 @@ def bind_model(model: TorchModel, task: Task, state: Mapping[str, Tensor]) -> No
         network: Any = model
         network.fine_tuning = FineTuning(network, task)
     else:
-        model.preprocess = inherited(model.preprocess, state)
+        model.preprocess = inherit_preprocessing(model.preprocess, state)
     model.bind(task)

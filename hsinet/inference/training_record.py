@@ -13,7 +13,7 @@ import pandas as pd
 from hsinet.errors import InputError
 from hsinet.evaluation.study import Samples
 from hsinet.formats.bands import Bands
-from hsinet.formats.stored.saved_model import describe_bands, described_bands
+from hsinet.formats.stored.saved_model import bands_from_json, bands_to_json
 from hsinet.inference.input_check import match_bands
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class TrainingRecord:
     is_partial: bool = False
 
     @classmethod
-    def of(
+    def from_samples(
         cls, samples: Samples, used: np.ndarray, ids: np.ndarray | None, held: "HeldOut | None"
     ) -> "TrainingRecord":
         """Make the record of a task's training rows.
@@ -75,11 +75,13 @@ class TrainingRecord:
         return cls(sketches, np.concatenate(digests), np.array(accuracy, float), groups)
 
     @classmethod
-    def of_assays(cls, assays: np.ndarray) -> "TrainingRecord":
+    def from_assays(cls, assays: np.ndarray) -> "TrainingRecord":
         """Make a partial record from digests of lab values alone, for a model that was saved without a record."""
         return cls(np.empty((0, _SKETCH_SIZE)), assays, np.array([np.nan, 0]), is_partial=True)
 
-    def after(self, earlier: "TrainingRecord", used: Bands, earlier_used: Bands) -> "TrainingRecord":
+    def merge_with_earlier(
+        self, earlier: "TrainingRecord", used: Bands, earlier_used: Bands
+    ) -> "TrainingRecord":
         """Merge this record with the record of the ``earlier`` model that this one was made from.
 
         ``used`` are the bands that this model uses, and ``earlier_used`` those that the earlier model uses.
@@ -103,13 +105,13 @@ class TrainingRecord:
         """Return the arrays that a saved model stores for this record."""
         arrays = {name: getattr(self, name) for name in ("sketches", "assays", "accuracy", "groups")}
         for number, (bands, sketches) in enumerate(self.other_bands):
-            described = json.dumps(describe_bands(bands)).encode()
+            described = json.dumps(bands_to_json(bands)).encode()
             arrays[f"other_bands/{number}/bands"] = np.frombuffer(described, np.uint8)
             arrays[f"other_bands/{number}/sketches"] = sketches
         return arrays | {"is_partial": np.array([self.is_partial])}
 
     @classmethod
-    def restored(cls, arrays: Mapping[str, np.ndarray]) -> "TrainingRecord | None":
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "TrainingRecord | None":
         """Rebuild a record from its saved arrays. Returns None if there are none; raises ValueError if damaged."""
         if not arrays:
             return None
@@ -117,7 +119,7 @@ class TrainingRecord:
         other_bands: list[tuple[Bands, np.ndarray]] = []
         while f"other_bands/{len(other_bands)}/bands" in rest:
             prefix = f"other_bands/{len(other_bands)}/"
-            bands = described_bands(json.loads(rest.pop(prefix + "bands").tobytes()))
+            bands = bands_from_json(json.loads(rest.pop(prefix + "bands").tobytes()))
             other_bands.append((bands, rest.pop(prefix + "sketches")))
         is_partial = bool(np.any(rest.pop("is_partial", False)))
         record = cls(**rest, other_bands=tuple(other_bands), is_partial=is_partial)

@@ -36,9 +36,9 @@ from hsinet.datamodules.rows import (
 )
 from hsinet.errors import InputError
 from hsinet.evaluation.study import Task
-from hsinet.formats.stored.saved_model import describe_bands, described_bands
+from hsinet.formats.stored.saved_model import bands_from_json, bands_to_json
 from hsinet.formats.stored.settings import CLASS, KIND, OWN
-from hsinet.inference.checkpoint import KEY, ONLY_FOR_TRAINING, PREFIX, VERSION
+from hsinet.inference.checkpoint import CHECKPOINT_KEY, CHECKPOINT_VERSION, ONLY_FOR_TRAINING, TENSOR_PREFIX
 from hsinet.inference.spec import MODEL_KINDS, bind_model
 from hsinet.inference.training_record import TrainingRecord
 from hsinet.numerics.arrays import centre_targets
@@ -46,7 +46,7 @@ from hsinet.numerics.execution import CPU, exact_float32
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.model import Pack, TorchModel
 from hsinet.training.cross_validation import describe_training
-from hsinet.training.monitoring import scores_for
+from hsinet.training.monitoring import make_scores
 from hsinet.training.packs import make_pack
 
 __all__ = ["Model", "ModelModule", "Pack"]
@@ -104,7 +104,7 @@ class ModelModule(LightningModule):
     #: Each target's standard deviation in the training rows: the unit of ``val_loss`` and ``test_loss``.
     loss_units: tuple[float, ...] = ()
     #: What the names of the torch model's tensors start with in ``state_dict()``.
-    _prefix = PREFIX
+    _prefix = TENSOR_PREFIX
     #: The summary of the training rows that a checkpoint holds, for ``predict`` and for fine-tuning.
     _training_arrays: Mapping[str, Tensor] = {}
     #: Whether that summary includes the rows of the latest fit.
@@ -207,9 +207,11 @@ class ModelModule(LightningModule):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """Load a state as torch does. A state from a spawned process also holds the task, which is restored first."""
-        if KEY in state_dict:
+        if CHECKPOINT_KEY in state_dict:
             state_dict = dict(state_dict)
-            self.on_load_checkpoint({KEY: state_dict.pop(KEY), "state_dict": state_dict})
+            self.on_load_checkpoint(
+                {CHECKPOINT_KEY: state_dict.pop(CHECKPOINT_KEY), "state_dict": state_dict}
+            )
         return super().load_state_dict(state_dict, strict, assign)
 
     def train_dataloader(self) -> Any:
@@ -250,17 +252,17 @@ class ModelModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Add the task, the model's description and the summary of its training rows to a checkpoint."""
         task = self.torch_model.task
-        names = {"targets": task.targets, "classes": task.classes, **describe_bands(task.bands)}
+        names = {"targets": task.targets, "classes": task.classes, **bands_to_json(task.bands)}
         seed = self.torch_model.members[0].seed
-        checkpoint[KEY] = as_plain_values(
-            {"version": VERSION, "loss_units": self.loss_units, "seed": seed, **names}
+        checkpoint[CHECKPOINT_KEY] = as_plain_values(
+            {"version": CHECKPOINT_VERSION, "loss_units": self.loss_units, "seed": seed, **names}
         )
-        checkpoint[KEY]["model"] = self._describe_model()
+        checkpoint[CHECKPOINT_KEY]["model"] = self._describe_model()
         if not self._is_training_described:
             self._training_arrays = self._describe_training()
             self._is_training_described = True
         if self._training_arrays:
-            checkpoint[KEY]["training"] = dict(self._training_arrays)
+            checkpoint[CHECKPOINT_KEY]["training"] = dict(self._training_arrays)
 
     def _describe_model(self) -> dict[str, Any]:
         """Return the model's kind and arguments as plain values, for a checkpoint.
@@ -294,10 +296,10 @@ class ModelModule(LightningModule):
         }
         init_from = None if earlier else getattr(model, "init_from", None)
         check, record = describe_training(trained_on, model, init_from, trained_on.ids, None)
-        earlier_record = TrainingRecord.restored(earlier)
+        earlier_record = TrainingRecord.from_arrays(earlier)
         if earlier_record:
             used = check.bands[check.used]
-            record = record.after(earlier_record, used, used)
+            record = record.merge_with_earlier(earlier_record, used, used)
         parts = {"intake": check.arrays(), "record": record.arrays()}
         return {
             f"{part}/{name}": torch.from_numpy(array.copy())
@@ -308,12 +310,12 @@ class ModelModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Restore the task from a checkpoint, and create the tensors that Lightning then fills."""
         model = self.torch_model
-        stored = checkpoint.get(KEY, {})
-        if stored.get("version") not in (1, VERSION):
+        stored = checkpoint.get(CHECKPOINT_KEY, {})
+        if stored.get("version") not in (1, CHECKPOINT_VERSION):
             raise InputError(
                 "This checkpoint is not of an hsinet model, or is from a newer hsinet. Check the file, or upgrade."
             )
-        task = Task(described_bands(stored), tuple(stored["targets"]), tuple(stored["classes"]))
+        task = Task(bands_from_json(stored), tuple(stored["targets"]), tuple(stored["classes"]))
         keeps_tensors = model.iterative and self.is_fitted  # an optimiser may hold them
         if keeps_tensors or (self._is_in_fit() and hasattr(self, "_samples")):
             require_task(task, model.task)
@@ -392,7 +394,7 @@ class ModelModule(LightningModule):
         predicted = self._predict(x)
         holder = f"{stage}_scores_{dataloader_idx}"
         if batch_idx == 0:
-            scores = scores_for(self.torch_model.task, self.loss_units or (1.0,) * y.shape[1])
+            scores = make_scores(self.torch_model.task, self.loss_units or (1.0,) * y.shape[1])
             self._score_names = list(scores)
             self._rows_left = count_own_rows(_as_loader_list(loaders)[dataloader_idx])
             setattr(self, holder, nn.ModuleList(scores.values()).to(self.device))

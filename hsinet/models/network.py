@@ -10,11 +10,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hsinet.errors import InputError
 from hsinet.models.base import Model, ModelModule
-from hsinet.nn.network import Batch, Net, NetworkModel, draw, widths
+from hsinet.nn.network import Batch, Net, NetworkModel, hash_random, widths
 from hsinet.solvers.model import Pack
-from hsinet.training.epoch import shares
+from hsinet.training.epoch import normalise_weights
 from hsinet.training.optimizer import clip_by_member, make_scheduler
-from hsinet.training.packs import augmented, class_weights, weighted_targets
+from hsinet.training.packs import apply_augmentation, class_weights, weighted_targets
 from hsinet.training.recipe import resolve_auto_settings
 
 __all__ = ["Network", "NetworkModule", "widths"]
@@ -89,14 +89,16 @@ class NetworkModule(ModelModule):
         model = self.torch_model
         change = vars(self)["_change"]
         x, y = self._unpack_batch(batch)
-        inputs = model.inputs(augmented(change, x) if change else x)
+        inputs = model.inputs(apply_augmentation(change, x) if change else x)
         targets = weighted_targets(model, y, ~y.isnan()[None], self._class_weights)
         target, weight = (tensor.to(inputs.dtype) for tensor in targets)
         # Random draws depend only on the epoch and the batch's position, so a resumed fit gives the same result.
         position = batch_idx * self.trainer.world_size + self.global_rank
-        key = draw(draw(torch.tensor(model.members[0].seed, device=x.device), self.current_epoch), position)
-        draws = draw(key, torch.arange(inputs.shape[:2].numel(), device=x.device)).clamp(min=1)
-        step = Batch(inputs, target, shares(weight), draws.view(inputs.shape[:2]))
+        key = hash_random(
+            hash_random(torch.tensor(model.members[0].seed, device=x.device), self.current_epoch), position
+        )
+        draws = hash_random(key, torch.arange(inputs.shape[:2].numel(), device=x.device)).clamp(min=1)
+        step = Batch(inputs, target, normalise_weights(weight), draws.view(inputs.shape[:2]))
         losses = self._net.training_loss(model.named_weights(), step)
         self.log(
             "train_loss",

@@ -88,7 +88,7 @@ class OwnModule(NetworkModule):
         packed = {stored: state.pop(f"weights.{stored}") for stored in body.names.values()}
         super()._upgrade(checkpoint)
         for number in range(self.ensemble):
-            instance = _make_buffers_persistent(body.trained(packed, number))
+            instance = _make_buffers_persistent(body.trained_instance(packed, number))
             checkpoint["state_dict"] |= instance.state_dict(prefix=f"network_{number}.")
         if not body.instances:  # no fit is being resumed
             return

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hsinet.errors import InputError, one_of, whole
+from hsinet.errors import InputError, check_choice, check_integer
 from hsinet.idle import IdleRule
 from hsinet.nn.network import (
     TWO_VIEWS,
@@ -26,7 +26,7 @@ from hsinet.nn.network import (
     widths,
 )
 from hsinet.preprocessing.augmentation import Auto
-from hsinet.preprocessing.step import LENGTH
+from hsinet.preprocessing.step import INPUT_NORM
 
 
 class MLPModel(NetworkModel):
@@ -94,14 +94,14 @@ class Conv1DModel(NetworkModel):
     ) -> None:
         """Check and store the layers' sizes. The other ``settings`` are the training settings of every network."""
         super().__init__(batch_size=batch_size, steps=steps, ensemble=ensemble, **settings)
-        self.linear_path = one_of("model.linear_path", linear_path, (True, False))
+        self.linear_path = check_choice("model.linear_path", linear_path, (True, False))
         self.channels = widths("model.channels", channels)
         self.hidden = widths("model.hidden", hidden)
         if not self.channels:
             raise InputError("model.channels needs at least one width. Without convolutions, use model=mlp.")
-        self.kernel_size = whole("model.kernel_size", kernel_size)
-        self.stride = whole("model.stride", stride)
-        self.pool = whole("model.pool", pool)
+        self.kernel_size = check_integer("model.kernel_size", kernel_size)
+        self.stride = check_integer("model.stride", stride)
+        self.pool = check_integer("model.pool", pool)
 
     def make_body(self, bands: int) -> Body:
         return ConvBody(
@@ -163,7 +163,7 @@ class ConvBody:
         features = convolve(weights, x, activations)
         if not self.linear_path:
             return features
-        return torch.cat([part * (LENGTH / part.shape[-1] ** 0.5) for part in (features, x)], -1)
+        return torch.cat([part * (INPUT_NORM / part.shape[-1] ** 0.5) for part in (features, x)], -1)
 
     def by_products(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:
         """Apply all layers as batched matrix products of windows and kernels, which is the faster way on a GPU."""

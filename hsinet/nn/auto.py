@@ -13,22 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.errors import one_of, whole
+from hsinet.errors import check_choice, check_integer
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
-from hsinet.idle import IdleRule, Use
+from hsinet.idle import ConfigContext, IdleRule
 from hsinet.nn.mlp_blend import SCALES_BANDS_ITSELF, MLPBlendModel
 from hsinet.numerics.arrays import TALL_ROWS, even_slices
-from hsinet.numerics.execution import as_tensor, side_by_side
+from hsinet.numerics.execution import as_tensor, parallel_map
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.preprocessing.views import FINE, Treatment, Views
 from hsinet.solvers.blend import (
     calibrate,
-    consensus,
+    calibrated_probabilities,
     deviation_limit,
     exponential_weights,
     is_significant_gain,
-    probabilities,
+    robust_blend,
     stacking_weights,
 )
 from hsinet.solvers.model import OneByOneModel, State, TrainingSet
@@ -79,14 +79,14 @@ class AutoModel(OneByOneModel):
         effort: str = "normal",
     ) -> None:
         super().__init__(preprocess)
-        self.screen_rows = whole("model.screen_rows", screen_rows, least=32, most=10_000)
-        self.finalists = whole("model.finalists", finalists, least=2)
-        self.landmarks = whole("model.landmarks", landmarks, least=16, most=10_000)
-        self.effort = one_of("model.effort", effort, ("normal", "high"))
+        self.screen_rows = check_integer("model.screen_rows", screen_rows, least=32, most=10_000)
+        self.finalists = check_integer("model.finalists", finalists, least=2)
+        self.landmarks = check_integer("model.landmarks", landmarks, least=16, most=10_000)
+        self.effort = check_choice("model.effort", effort, ("normal", "high"))
         self.joint = effort == "normal"  # at high effort, each trait learns metrics of its own
 
     @classmethod
-    def trains_networks(cls, use: Use) -> bool:
+    def trains_networks(cls, use: ConfigContext) -> bool:
         return bool(use["model.effort"] == "high")
 
     def bind(self, task: Task) -> None:
@@ -95,7 +95,7 @@ class AutoModel(OneByOneModel):
         self.views = Views(self.preprocess.tissues, self.preprocess.stretches)
         self.further = HighEffort(task, self.preprocess, self.landmarks) if self.effort == "high" else None
 
-    def thinned(self, samples: Samples, member: Member) -> Member:
+    def subsample_member(self, samples: Samples, member: Member) -> Member:
         """Return the member with a random sample of its training rows, if it has very many. Rare classes keep
         enough.
         """
@@ -137,10 +137,10 @@ class AutoModel(OneByOneModel):
             "leeway": leeway,
         }
         if self.further or self.task.classes:
-            held_out = train.y - consensus(residuals, shares, leeway)
+            held_out = train.y - robust_blend(residuals, shares, leeway)
         if self.task.classes:
             state["calibration"] = calibrate(held_out, train.y)
-            held_out = probabilities(held_out, state["calibration"])
+            held_out = calibrated_probabilities(held_out, state["calibration"])
         if self.further:
             state |= self.further.learn(train, held_out)
         return state
@@ -168,8 +168,8 @@ class AutoModel(OneByOneModel):
                     features = matern(features, (view.columns(support) - mean) * gain)
                 predictions[number] = torch.addmm(state["offsets"][position], features, weights[position])
         stacked = torch.stack([predictions[number] for number in numbers])
-        scores = consensus(stacked, state["shares"][:count], state["leeway"])
-        predicted = probabilities(scores, state["calibration"]) if self.task.classes else scores
+        scores = robust_blend(stacked, state["shares"][:count], state["leeway"])
+        predicted = calibrated_probabilities(scores, state["calibration"]) if self.task.classes else scores
         return self.further.answer(state, x, predicted) if self.further else predicted
 
     def parts(self, state: State, column: int) -> dict[str, float]:
@@ -233,7 +233,7 @@ class AutoModel(OneByOneModel):
         fitted: dict[int, ViewFit] = {}
         for batch in even_slices(len(numbers), batch_size):
             views = [self.views.all[number] for number in by_treatment[batch]]
-            treated = self.views.all_treated(train.x, (view.treatment for view in views))
+            treated = self.views.apply_treatments(train.x, (view.treatment for view in views))
             fitted.update(zip(by_treatment[batch], fit_views(views, treated, rows), strict=True))
         return [fitted[number] for number in numbers]
 
@@ -321,10 +321,10 @@ class HighEffort:
             held_out = problem.predict_held_out(train.folds)
             if self.classes:
                 fitted["calibration"] = calibrate(held_out, train.y)
-                held_out = probabilities(held_out, fitted["calibration"])
+                held_out = calibrated_probabilities(held_out, fitted["calibration"])
             return fitted, held_out
 
-        fits, predictions = zip(*side_by_side(fit, LEARNT, train.x.device), strict=True)
+        fits, predictions = zip(*parallel_map(fit, LEARNT, train.x.device), strict=True)
         state, held_out = _fit_stack(predictions, train, self.classes)
         for number, fitted in enumerate(fits):
             state |= _add_prefix(str(number), fitted)
@@ -344,7 +344,9 @@ class HighEffort:
             )
             treated = self.views.treated(condensed, view.treatment)
             scores = fit.predict(treated, self.views.treated(support, view.treatment), view.curved)
-            predictions.append(probabilities(scores, fitted["calibration"]) if self.classes else scores)
+            predictions.append(
+                calibrated_probabilities(scores, fitted["calibration"]) if self.classes else scores
+            )
         return _apply_stack(predictions, state)
 
 
@@ -370,7 +372,7 @@ def _used_parts(stack: State) -> list[int]:
 
 def _apply_stack(predictions: Sequence[Tensor], stack: State) -> Tensor:
     """Blend the predictions of those models that have a weight in the stack, given in the stack's order."""
-    return consensus(
+    return robust_blend(
         torch.stack(list(predictions)), stack["shares"][_used_parts(stack), None], stack["leeway"]
     )
 

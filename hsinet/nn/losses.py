@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hsinet.errors import InputError, one_of
+from hsinet.errors import InputError, check_choice
 
 #: Maps the output, the target and each entry's weight in the mean, all (networks, batch, outputs), to (networks,).
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -31,7 +31,7 @@ def check_loss(loss: str | PlainLoss | None) -> str | PlainLoss | None:
     """
     if isinstance(loss, nn.Module) and any(weight.requires_grad for weight in loss.parameters()):
         raise InputError("model.loss has parameters, which would not be trained. Put them in your module.")
-    return loss if callable(loss) else one_of("model.loss", loss, (None, *LOSSES))
+    return loss if callable(loss) else check_choice("model.loss", loss, (None, *LOSSES))
 
 
 def make_loss(loss: str | PlainLoss | None, outputs: int, classes: bool, weighted: bool) -> Loss:

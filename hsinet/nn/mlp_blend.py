@@ -10,18 +10,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsinet.errors import whole
+from hsinet.errors import check_integer
 from hsinet.evaluation.study import Samples, Task
-from hsinet.idle import IdleRule, Use
+from hsinet.idle import ConfigContext, IdleRule
 from hsinet.nn.architectures import DenseBody
 from hsinet.nn.losses import make_loss
 from hsinet.nn.network import LinearHead, Net, widths
 from hsinet.numerics.arrays import fold_sizes, inverse_sd, principal_components
-from hsinet.numerics.execution import as_tensor, side_by_side
+from hsinet.numerics.execution import as_tensor, parallel_map
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.preprocessing.step import LENGTH, whitening
+from hsinet.preprocessing.step import INPUT_NORM, whitening_gains
 from hsinet.preprocessing.views import Treatment, View, Views
-from hsinet.solvers.blend import calibrate, consensus, deviation_limit, exponential_weights, probabilities
+from hsinet.solvers.blend import (
+    calibrate,
+    calibrated_probabilities,
+    deviation_limit,
+    exponential_weights,
+    robust_blend,
+)
 from hsinet.solvers.model import OneByOneModel, State, TrainingSet
 from hsinet.solvers.ridge import PILOT_ROWS, Pilot, fit_pilot, noise_grid, primal_path, squared_errors
 
@@ -81,11 +87,11 @@ class MLPBlendModel(OneByOneModel):
     ) -> None:
         super().__init__(preprocess)
         self.hidden = widths("model.hidden", hidden)
-        self.steps = whole("model.steps", steps, most=10**6)
-        self.ranges = whole("model.ranges", ranges, least=0)
+        self.steps = check_integer("model.steps", steps, most=10**6)
+        self.ranges = check_integer("model.ranges", ranges, least=0)
 
     @classmethod
-    def trains_networks(cls, use: Use) -> bool:
+    def trains_networks(cls, use: ConfigContext) -> bool:
         return True
 
     def bind(self, task: Task) -> None:
@@ -122,7 +128,7 @@ class MLPBlendModel(OneByOneModel):
         held_out = (outputs if classes else outputs * variance.sqrt() + mean).flatten(0, 1)
         shares = exponential_weights(train.y - held_out, classes)
         leeway = deviation_limit(train.y - held_out, shares)
-        scores = consensus(held_out, shares, leeway)
+        scores = robust_blend(held_out, shares, leeway)
         longest = max(len(view.axes) for view in inputs)
         state = {
             "numbers": torch.tensor(numbers, device=y.device),
@@ -137,7 +143,7 @@ class MLPBlendModel(OneByOneModel):
         if not classes:
             return BlendFit(state, scores)
         state["calibration"] = calibrate(scores, train.y)
-        return BlendFit(state, probabilities(scores, state["calibration"]))
+        return BlendFit(state, calibrated_probabilities(scores, state["calibration"]))
 
     def answer(self, state: State, x: Tensor) -> Tensor:
         """Predict values or class probabilities (rows, outputs) from preprocessed spectra, by blending the networks."""
@@ -154,8 +160,8 @@ class MLPBlendModel(OneByOneModel):
         outputs = self.networks.predict(state, torch.stack(scores), folds).flatten(0, 1)
         if not self.task.classes:
             outputs = outputs * state["scaling"][1] + state["scaling"][0]  # the targets' SD and mean
-        blended = consensus(outputs, state["shares"][:, :count].flatten(0, 1), state["leeway"])
-        return probabilities(blended, state["calibration"]) if self.task.classes else blended
+        blended = robust_blend(outputs, state["shares"][:, :count].flatten(0, 1), state["leeway"])
+        return calibrated_probabilities(blended, state["calibration"]) if self.task.classes else blended
 
     def parts(self, state: State, column: int) -> dict[str, float]:
         """Return the description and weight of each MLP or linear model with at least 0.1% of one output's blend."""
@@ -184,13 +190,13 @@ class MLPBlendModel(OneByOneModel):
         They are all views of the whole spectrum, and the ``ranges`` partial views on which ridge regression does
         best.
         """
-        treated = self.views.all_treated(train.x, (view.treatment for view in self.candidates))
+        treated = self.views.apply_treatments(train.x, (view.treatment for view in self.candidates))
         views = [view for view in self.candidates if self.ranges or view.stop - view.start == 1]
 
         def fit_inputs(view: View) -> ViewInputs:
             return fit_view_inputs(view.columns(treated[view.treatment]), y, train, self.networks)
 
-        inputs = side_by_side(fit_inputs, views, y.device)
+        inputs = parallel_map(fit_inputs, views, y.device)
         full_range_count = sum(view.stop - view.start == 1 for view in views)
         partial_views = sorted(
             range(full_range_count, len(views)), key=lambda number: inputs[number].pilot.error
@@ -219,13 +225,13 @@ def fit_view_inputs(columns: Tensor, y: Tensor, train: TrainingSet, networks: Vi
 
     Both use only a sample of the rows if there are many.
     """
-    rows = train.some_rows(PILOT_ROWS)
+    rows = train.random_rows(PILOT_ROWS)
     index = as_tensor(rows, y.device)
     mean = columns.mean(0)
     gain = inverse_sd(columns.var(0, correction=0))
     scaled = (columns[index] - mean) * gain
     axes, variances = principal_components(scaled, networks.width)
-    axes = torch.nn.functional.pad(axes * whitening(variances), (0, networks.width - len(variances)))
+    axes = torch.nn.functional.pad(axes * whitening_gains(variances), (0, networks.width - len(variances)))
     unscaled_axes = (axes * gain[:, None]).float()
     pilot = fit_pilot(scaled @ axes, y[index], fold_sizes(train.folds[rows]), networks.classes)
     return ViewInputs(mean, unscaled_axes, pilot, columns)
@@ -292,7 +298,7 @@ def _fit_ridge(scores: Tensor, y: Tensor, sizes: list[int]) -> tuple[Tensor, Ten
     Returns:
         The weights (width, outputs), and the held-out predictions (rows, outputs).
     """
-    path = primal_path(scores.to(y.dtype), y, sizes, len(y) * noise_grid(y, LENGTH).square())
+    path = primal_path(scores.to(y.dtype), y, sizes, len(y) * noise_grid(y, INPUT_NORM).square())
     best = squared_errors(path.residuals, pooled=False).argmin(0)
     outputs = torch.arange(y.shape[1], device=y.device)
     return path.weights[best, :, outputs].T, y - path.residuals[best, :, outputs].T

@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hsinet.errors import InputError, number, one_of, whole
+from hsinet.errors import InputError, check_choice, check_integer, check_number
 from hsinet.evaluation.study import Samples, Task
-from hsinet.idle import IdleRule, Use
+from hsinet.idle import ConfigContext, IdleRule
 from hsinet.nn.losses import Loss, PlainLoss, check_loss, make_loss
 from hsinet.numerics.arrays import centre_targets
 from hsinet.preprocessing.augmentation import Augment, Auto, Change, number_or_auto
@@ -30,7 +30,9 @@ from hsinet.solvers.model import Pack, TorchModel
 
 Weights = Mapping[str, Tensor]  # each (networks, ...)
 Initial = dict[str, np.ndarray]  # one network's initial weights
-STATE = "state:"  # starts the name of a weight that no gradient changes, such as batch norm's running mean
+STATE_PREFIX = (
+    "state:"  # starts the name of a weight that no gradient changes, such as batch norm's running mean
+)
 DROPOUT_OFFSETS = 2**16  # how many different dropout masks and noise vectors a row can get
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
@@ -38,7 +40,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
 }
-LIMIT = 2**32  # random keys and random draws are integers below this
+HASH_LIMIT = 2**32  # random keys and random draws are integers below this
 OptimizerFactory = Callable[..., torch.optim.Optimizer]  # called as (parameters, lr=...)
 SchedulerFactory = Callable[[torch.optim.Optimizer], Any]
 #: What ``model.optimizer`` and ``model.scheduler`` may name. ``training/optimizer.py`` makes them.
@@ -188,11 +190,13 @@ class NetworkModel(TorchModel):
         if not isinstance(init_from, Path | str | None):
             raise InputError(f"model.init_from must be the path of a run folder, not {init_from!r}.")
         self.init_from = init_from
-        self.frozen_layers = freeze if isinstance(freeze, bool) else whole("model.freeze", freeze, least=0)
+        self.frozen_layers = (
+            freeze if isinstance(freeze, bool) else check_integer("model.freeze", freeze, least=0)
+        )
         self.fine_tuning: SavedStart | None = None  # read from ``init_from`` once the task is known
-        self.activation = one_of("model.activation", activation, ACTIVATIONS)
+        self.activation = check_choice("model.activation", activation, ACTIVATIONS)
         self.optimizer = (
-            optimizer if callable(optimizer) else one_of("model.optimizer", optimizer, OPTIMIZER_NAMES)
+            optimizer if callable(optimizer) else check_choice("model.optimizer", optimizer, OPTIMIZER_NAMES)
         )
         if callable(optimizer):  # only optimisers that are given by name can differ within a pack
             vars(self)["per_member"] = tuple(name for name in self.per_member if name != "optimizer")
@@ -201,11 +205,11 @@ class NetworkModel(TorchModel):
         self.weight_decay = number_or_auto(
             "model.weight_decay", optimizer_arguments.get("weight_decay", weight_decay)
         )
-        self.dropout = number("model.dropout", dropout, below=1)
-        self.batch_size = whole("model.batch_size", batch_size)
-        self.patience = patience if patience in (None, "auto") else whole("model.patience", patience)
-        self.ensemble = whole("model.ensemble", ensemble, most=100)
-        self.class_weight = one_of("model.class_weight", class_weight, (None, "balanced"))
+        self.dropout = check_number("model.dropout", dropout, below=1)
+        self.batch_size = check_integer("model.batch_size", batch_size)
+        self.patience = patience if patience in (None, "auto") else check_integer("model.patience", patience)
+        self.ensemble = check_integer("model.ensemble", ensemble, most=100)
+        self.class_weight = check_choice("model.class_weight", class_weight, (None, "balanced"))
         if head and loss is not None:
             raise InputError(
                 "model.loss has no effect when model.head is set, because the head has its own loss. "
@@ -216,13 +220,13 @@ class NetworkModel(TorchModel):
         vars(self)["given_loss"] = check_loss(loss)
         scheduler_names = (None, "auto", *SCHEDULER_NAMES)
         self.scheduler = (
-            scheduler if callable(scheduler) else one_of("model.scheduler", scheduler, scheduler_names)
+            scheduler if callable(scheduler) else check_choice("model.scheduler", scheduler, scheduler_names)
         )
-        self.scheduler_interval = one_of("scheduler_interval", scheduler_interval, ("epoch", "step"))
-        self.steps = whole("model.steps", steps, most=10**6)
-        self.pca = one_of("model.pca", pca, (True, False, "auto"))
-        self.tune = one_of("model.tune", tune, (True, False))
-        self.ridge_blend = one_of("model.ridge_blend", ridge_blend, (True, False, "auto"))
+        self.scheduler_interval = check_choice("scheduler_interval", scheduler_interval, ("epoch", "step"))
+        self.steps = check_integer("model.steps", steps, most=10**6)
+        self.pca = check_choice("model.pca", pca, (True, False, "auto"))
+        self.tune = check_choice("model.tune", tune, (True, False))
+        self.ridge_blend = check_choice("model.ridge_blend", ridge_blend, (True, False, "auto"))
         if not (augment is None or isinstance(augment, Augment) or callable(augment)):
             raise InputError("augment needs a _target_ that names your function or class. See augment=noise.")
         default_augment = Augment() if callable(augment) else Augment(noise="auto", mixup="auto")
@@ -231,7 +235,7 @@ class NetworkModel(TorchModel):
         self.weights = nn.Module()  # parameters and buffers of (members × ensemble, ...)
 
     @classmethod
-    def uses_inner_folds(cls, use: Use) -> bool:
+    def uses_inner_folds(cls, use: ConfigContext) -> bool:
         """Return whether the settings need inner folds: for early stopping, tuning, ``auto`` values or a ridge
         blend.
         """
@@ -407,7 +411,7 @@ class NetworkModel(TorchModel):
         """Return the number of trainable weights in one member, over all networks of its ensemble."""
         initial = self._draw_initial_weights(np.random.default_rng(0))
         return self.ensemble * sum(
-            weight.size for name, weight in initial.items() if not name.startswith(STATE)
+            weight.size for name, weight in initial.items() if not name.startswith(STATE_PREFIX)
         )
 
     def step_bytes(self, batch_size: int) -> int:
@@ -439,10 +443,10 @@ class NetworkModel(TorchModel):
         return self.body.initial(rng) | self.head.initial(self.body.features, self.task.outputs, rng)
 
     def _register_weight(self, name: str, tensor: Tensor) -> None:
-        """Store a tensor in ``self.weights``: as a buffer if its name starts with ``STATE``, otherwise as a
+        """Store a tensor in ``self.weights``: as a buffer if its name starts with ``STATE_PREFIX``, otherwise as a
         parameter.
         """
-        if name.startswith(STATE):
+        if name.startswith(STATE_PREFIX):
             self.weights.register_buffer(name, tensor)
         else:
             self.weights.register_parameter(name, nn.Parameter(tensor))
@@ -471,7 +475,7 @@ class Batch:
         partner = (self.draws & (DROPOUT_OFFSETS - 1)).argsort(dim=1, stable=True)
         known = self.share > 0
         can_mix = (known == known[network, partner]).all(2)
-        fraction = ((self.draws / LIMIT).square() * most * can_mix)[..., None].to(self.x.dtype)
+        fraction = ((self.draws / HASH_LIMIT).square() * most * can_mix)[..., None].to(self.x.dtype)
         x, target = (values.lerp(values[network, partner], fraction) for values in (self.x, self.target))
         return replace(self, x=x, target=target)
 
@@ -604,17 +608,17 @@ def dropout_masks(draws: Tensor, rates: Tensor, units: int) -> Tensor:
     return uniforms(draws & (DROPOUT_OFFSETS - 1), units, DROPOUT_OFFSETS).ge_(rates).mul_(1 / (1 - rates))
 
 
-def draw(keys: Tensor, counter: Tensor | int) -> Tensor:
+def hash_random(keys: Tensor, counter: Tensor | int) -> Tensor:
     """Return pseudo-random integers below 2³², as a hash of ``keys`` and a ``counter`` below 2³¹.
 
     The two arguments broadcast. A result can be used as a key in turn.
 
-    >>> draw(torch.tensor([[1], [2]]), torch.arange(3)).unique().numel()
+    >>> hash_random(torch.tensor([[1], [2]]), torch.arange(3)).unique().numel()
     6
     """
-    bits = (keys + counter * 0x9E3779B9) & (LIMIT - 1)
+    bits = (keys + counter * 0x9E3779B9) & (HASH_LIMIT - 1)
     for _ in range(2):
-        bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & (LIMIT - 1)
+        bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & (HASH_LIMIT - 1)
     return bits ^ (bits >> 16)
 
 
@@ -663,4 +667,4 @@ def widths(name: str, value: Any) -> list[int]:
     listed = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
     if len(listed) > 20:
         raise InputError(f"{name} lists {len(listed)} layers, and the limit is 20.")
-    return [whole(f"Each width in {name}", width, most=8192) for width in listed]
+    return [check_integer(f"Each width in {name}", width, most=8192) for width in listed]

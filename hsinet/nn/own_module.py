@@ -35,7 +35,7 @@ from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.nn.losses import Loss
 from hsinet.nn.network import (
     PATIENCE,
-    STATE,
+    STATE_PREFIX,
     TWO_VIEWS,
     Head,
     Initial,
@@ -45,7 +45,7 @@ from hsinet.nn.network import (
     uniforms,
 )
 from hsinet.numerics.arrays import centre_targets, inverse_sd
-from hsinet.numerics.execution import CPU, as_tensor, seeded
+from hsinet.numerics.execution import CPU, as_tensor, fixed_torch_seed
 from hsinet.preprocessing.augmentation import Augment, Auto
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.model import Pack, State, TorchModel
@@ -57,7 +57,7 @@ _DROPOUT_OFFSETS = 2**20  # how many different masks one dropout call can get
 #: Layers with parameters that, like dense layers, do not depend on the order of their inputs.
 _ORDER_INDEPENDENT_LAYERS = (nn.BatchNorm1d, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
 #: Starts the names of the module's tensors in a saved model.
-PREFIX = "weights.module."
+MODULE_PREFIX = "weights.module."
 
 
 class OwnModuleModel(NetworkModel):
@@ -111,7 +111,7 @@ class OwnModuleModel(NetworkModel):
 
         Version 0.1 trained and saved such modules as plain modules, so a ``state`` from then also gets this model.
         """
-        is_saved_plain = state and not any(name.startswith(PREFIX) for name in state)
+        is_saved_plain = state and not any(name.startswith(MODULE_PREFIX) for name in state)
         if not trains_itself(self.body.module) or is_saved_plain:
             return self
         self._refuse_training_settings(settings)
@@ -148,7 +148,7 @@ class OwnModuleModel(NetworkModel):
         """Load one member's saved tensors, and copy its first network's weights into ``body.module``."""
         super().restore(state)
         if any(f"weights.{name}" in state for name in self.body.names.values()):
-            self.body.module = move_module(self.body.trained(self.named_weights(), 0), CPU)
+            self.body.module = move_module(self.body.trained_instance(self.named_weights(), 0), CPU)
 
     def input_dtype(self) -> torch.dtype:
         """Return the dtype of the module's parameters, whether they are still stacked or in separate instances."""
@@ -161,7 +161,7 @@ class OwnModuleModel(NetworkModel):
         The caller must register the instances as submodules.
         """
         weights = self.named_weights()
-        instances = [self.body.trained(weights, network) for network in range(self.ensemble)]
+        instances = [self.body.trained_instance(weights, network) for network in range(self.ensemble)]
         for name, stored in self.body.names.items():
             for instance in instances:
                 _named_tensors(instance)[name].requires_grad_(weights[stored].requires_grad)
@@ -270,7 +270,7 @@ class OwnLightningModel(TorchModel):
 
         folds = pack.samples.inner_folds(member)
         needs_validation = self.patience or self.has_validation_step
-        spare_folds = pack.samples.spare_folds(folds) if needs_validation else np.zeros(0, int)
+        spare_folds = pack.samples.validation_folds(folds) if needs_validation else np.zeros(0, int)
         is_validation = as_tensor(np.isin(folds, spare_folds[:1]))
         is_training = pack.train[0].cpu() & ~is_validation
         train_x, train_y = x[is_training], y[is_training]
@@ -333,18 +333,22 @@ class OwnLightningModel(TorchModel):
     def member_state(self, index: int) -> dict[str, Tensor]:
         """Return a CPU copy of the tensors to save.
 
-        The tensors of the user's module get a member axis, and ``PREFIX`` before their names.
+        The tensors of the user's module get a member axis, and ``MODULE_PREFIX`` before their names.
         """
         state = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("module.")}
-        state |= {PREFIX + name: tensor[None] for name, tensor in self.module.state_dict().items()}
+        state |= {MODULE_PREFIX + name: tensor[None] for name, tensor in self.module.state_dict().items()}
         return {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """Load the tensors that :meth:`member_state` returned, into the user's module and the preprocessing."""
         self.module.load_state_dict(
-            {name.removeprefix(PREFIX): state[name][0] for name in state if name.startswith(PREFIX)}
+            {
+                name.removeprefix(MODULE_PREFIX): state[name][0]
+                for name in state
+                if name.startswith(MODULE_PREFIX)
+            }
         )
-        super().restore({name: state[name] for name in state if not name.startswith(PREFIX)})
+        super().restore({name: state[name] for name in state if not name.startswith(MODULE_PREFIX)})
 
 
 def asks_for_wavelengths(factory: Factory) -> bool:
@@ -424,7 +428,7 @@ class ModuleBody:
         self.kinds = {name: tensor.dtype for name, tensor in tensors.items()}
         # The name under which each tensor is stored. It cannot contain dots, which torch reads as a path.
         self.names = {
-            name: ("" if tensor.requires_grad else STATE) + name.replace(".", ":")
+            name: ("" if tensor.requires_grad else STATE_PREFIX) + name.replace(".", ":")
             for name, tensor in tensors.items()
         }
         # Following tied weights slows a small step, so it is done only if there are any.
@@ -454,7 +458,7 @@ class ModuleBody:
         except InputError:
             # The first call may have filled a cache that cannot be moved, such as lru_cache's. Make a new
             # instance, whose first call is on the device.
-            with seeded(seed, CPU), CPU:
+            with fixed_torch_seed(seed, CPU), CPU:
                 module = self.factory(self.bands, self.features).eval()
             self._move_and_check(module, device)
         return module
@@ -462,7 +466,7 @@ class ModuleBody:
     def _move_and_check(self, module: nn.Module, device: torch.device) -> None:
         """Move a module to the device and run it once. Raise ``InputError`` if it fails there."""
         move_module(module, device)
-        with seeded(0, device), torch.no_grad():
+        with fixed_torch_seed(0, device), torch.no_grad():
             try:
                 module(torch.zeros(2, self.bands, device=device))
             except Exception as error:
@@ -473,7 +477,7 @@ class ModuleBody:
                 ) from error
 
     @torch.no_grad()
-    def trained(self, weights: Weights, network: int) -> nn.Module:
+    def trained_instance(self, weights: Weights, network: int) -> nn.Module:
         """Return a new instance of the module, in evaluation mode, with a copy of the weights of network
         ``network``.
         """
@@ -493,7 +497,7 @@ class ModuleBody:
         for path, layer in module.named_modules():
             if list(layer.parameters(recurse=False)):
                 layer.register_forward_pre_hook(lambda *_, path=path: calls.append(path))
-        with seeded(0, CPU), torch.no_grad():
+        with fixed_torch_seed(0, CPU), torch.no_grad():
             module(torch.zeros(2, self.bands, device="cpu"))
         paths = list(reversed(dict.fromkeys(reversed(calls)))) or [""]  # "" is the module itself
         layers: dict[str, list[str]] = {path: [] for path in paths}
@@ -557,7 +561,7 @@ class ModuleBody:
         ``vmap`` fails on ``.item()`` and on random numbers other than dropout's, for example.
         """
         weights = {
-            name: torch.from_numpy(np.stack([array, array])).requires_grad_(not name.startswith(STATE))
+            name: torch.from_numpy(np.stack([array, array])).requires_grad_(not name.startswith(STATE_PREFIX))
             for name, array in self.initial(np.random.default_rng(0)).items()
         }
         x = torch.ones(2, 3, self.bands, device="cpu")
@@ -598,7 +602,7 @@ class ModuleBody:
         for inputs, seed, *values in zip(x, seed_values, *tensors.values(), strict=True):
             network = dict(zip(tensors, values, strict=True))
             network |= {name: network[name].clone() for name in self.state}
-            with seeded(seed, x.device) if self.needs_seeds else nullcontext():
+            with fixed_torch_seed(seed, x.device) if self.needs_seeds else nullcontext():
                 results.append(self._call_one(module, network, inputs))
         outputs, states = zip(*results, strict=True)
         output = torch.stack(outputs)
@@ -636,7 +640,7 @@ class ModuleBody:
         def record_size(layer: nn.Module, inputs: object, output: object) -> None:
             sizes.append(getattr(output, "nbytes", 0) // 8)  # 2 rows of 4-byte numbers
 
-        with seeded(seed, CPU), CPU, torch.no_grad():
+        with fixed_torch_seed(seed, CPU), CPU, torch.no_grad():
             try:
                 module = move_module(self.factory(self.bands, self.features), CPU)  # it may have chosen a GPU
                 hooks = [layer.register_forward_hook(record_size) for layer in module.modules()]
@@ -785,14 +789,14 @@ def refuse_mixed_rows(body: ModuleBody) -> None:
     """Raise ``InputError`` if the module's prediction for a row depends on the other rows of its batch."""
     module = body.new_module(0).eval()
     kept = slice(3, 5)  # the rows that both test batches have in common
-    with seeded(0, CPU), torch.no_grad():
+    with fixed_torch_seed(0, CPU), torch.no_grad():
         for parameter in module.parameters():  # a layer that starts at zero would hide the mixing
             parameter.add_(0.05 * torch.rand_like(parameter))
         x, others = torch.randn(2, 8, body.bands, device=CPU)
         others[kept] = x[kept]
     outputs = []
     for batch in (x, x, others):
-        with seeded(0, CPU), torch.no_grad():
+        with fixed_torch_seed(0, CPU), torch.no_grad():
             outputs.append(module(batch.clone())[kept])
     first, again, changed = outputs
     # A module with Python state differs from call to call anyway, so only a clearly larger change counts.
@@ -816,7 +820,7 @@ def is_dense(body: ModuleBody) -> bool:
             layer.register_forward_pre_hook(lambda _, inputs: dense_inputs.append(inputs[0].clone()))
         elif list(layer.parameters(recurse=False)) and not isinstance(layer, _ORDER_INDEPENDENT_LAYERS):
             return False
-    with seeded(0, CPU):
+    with fixed_torch_seed(0, CPU):
         module(torch.randn(2, body.bands, device=CPU))
     return (
         bool(dense_inputs)
@@ -830,7 +834,7 @@ def has_python_state(body: ModuleBody) -> bool:
     """Return whether calling the module changes its plain attributes, or draws from Python's or NumPy's generator."""
     module = body.new_module(0)
     snapshots = []
-    with seeded(0, CPU):
+    with fixed_torch_seed(0, CPU):
         for _ in range(2):  # compare two rounds, so that a cache which the first call fills does not count
             for training in (True, False):
                 module.train(training)(torch.randn(3, body.bands, device=CPU))
@@ -847,7 +851,7 @@ def has_python_state(body: ModuleBody) -> bool:
 def may_draw_random_numbers(body: ModuleBody) -> bool:
     """Return whether the module draws torch's random numbers, or reads its input's values and so could decide to."""
     module = body.new_module(0)
-    with seeded(0, CPU):
+    with fixed_torch_seed(0, CPU):
         before = torch.get_rng_state()
         try:
             for device in (CPU, torch.device("meta")):  # a meta tensor has no values, so reading one fails

@@ -5,7 +5,7 @@ With standardised features G and targets Y of n rows, it minimises
     ‖Y − GB‖² + α‖B‖² + η · n · Σ over targets of the mean pair loss,    rank(B) ≤ r
 
 The pair loss compares the observed difference d of two rows with their predicted difference d̂. On fixed features,
-:func:`solve` finds B. As a network's last layer, B = UV is trained by gradient descent on the same loss.
+:func:`solve_rank_head` finds B. As a network's last layer, B = UV is trained by gradient descent on the same loss.
 """
 
 from dataclasses import dataclass, replace
@@ -17,13 +17,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from hsinet.building import keeps_arguments
-from hsinet.errors import InputError, number, one_of, whole
+from hsinet.building import store_arguments
+from hsinet.errors import InputError, check_choice, check_integer, check_number
 from hsinet.evaluation.study import Task
-from hsinet.idle import IdleRule, Use
+from hsinet.idle import ConfigContext, IdleRule
 from hsinet.nn.network import Initial, Weights
-from hsinet.numerics.arrays import centre_targets, gram, inverse_sd, standardised, targets_by_known_rows
-from hsinet.numerics.execution import side_by_side
+from hsinet.numerics.arrays import (
+    centre_targets,
+    gram,
+    inverse_sd,
+    standardise_columns,
+    targets_by_known_rows,
+)
+from hsinet.numerics.execution import parallel_map
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.blend import fit_inverse_temperature
 from hsinet.solvers.model import Pack, TorchModel
@@ -68,12 +74,12 @@ class RankHeadModel(TorchModel):
     ) -> None:
         super().__init__(preprocess)
         self.objective = RankLoss(loss, temperature)
-        self.eta = number("model.eta", eta, below=100)
-        self.alpha = None if alpha is None else number("model.alpha", alpha, least=1e-10)
-        self.rank = None if rank is None else whole("model.rank", rank)
+        self.eta = check_number("model.eta", eta, below=100)
+        self.alpha = None if alpha is None else check_number("model.alpha", alpha, least=1e-10)
+        self.rank = None if rank is None else check_integer("model.rank", rank)
 
     @classmethod
-    def uses_inner_folds(cls, use: Use) -> bool:
+    def uses_inner_folds(cls, use: ConfigContext) -> bool:
         return use["model.alpha"] is None
 
     def check_for_commands(self, task: Task) -> None:
@@ -126,7 +132,7 @@ class RankHeadModel(TorchModel):
             """Return one member's coefficients (bands, targets) and intercepts (1, targets), in the original units."""
             # Sort the rows by inner fold. The non-training rows have fold -1, so they come first and are skipped.
             rows = folds[member].argsort(stable=True)[(~pack.train[member]).sum() :]
-            x, mean, gain = standardised(
+            x, mean, gain = standardise_columns(
                 spectra[member % len(spectra)].index_select(0, rows), self.preprocess.scale
             )
             weight, intercept = self._fit_member(x, y[member, rows], folds[member, rows])
@@ -134,7 +140,7 @@ class RankHeadModel(TorchModel):
             coefficients = gain[:, None] * weight * target_std
             return coefficients, target_mean[member] + intercept * target_std - mean @ coefficients
 
-        fits = side_by_side(fit, range(len(folds)), y.device)
+        fits = parallel_map(fit, range(len(folds)), y.device)
         coefficients, intercepts = map(torch.stack, zip(*fits, strict=True))
         self.remember(coefficients=coefficients, intercept=intercepts)
 
@@ -150,7 +156,9 @@ class RankHeadModel(TorchModel):
         if rank < outputs or (self.objective.form == "logistic" and self.eta != 0):
             eta = x.new_tensor([[self.eta]])
             max_rank = x.new_tensor([[rank]])
-            weight, intercept = solve(x[None], y[None], alpha[None, None], eta, max_rank, self.objective)
+            weight, intercept = solve_rank_head(
+                x[None], y[None], alpha[None, None], eta, max_rank, self.objective
+            )
             return weight[0, 0], intercept[0, 0]
 
         # At full rank, the squared pair loss gives a ridge regression with a smaller penalty.
@@ -365,8 +373,8 @@ class RankLoss:
     temperature: float = 0.5
 
     def __post_init__(self) -> None:
-        one_of("The rank head's loss", self.form, ("logistic", "squared"))
-        number("The rank head's temperature", self.temperature, least=0.01)
+        check_choice("The rank head's loss", self.form, ("logistic", "squared"))
+        check_number("The rank head's temperature", self.temperature, least=0.01)
 
     def __call__(self, predicted: Tensor, pairs: Pairs, eta: Tensor | float) -> Tensor:
         """Return the loss (..., members) of ``predicted`` (..., members, rows, targets), without the ridge penalty."""
@@ -404,7 +412,7 @@ class LowRankHead:
         ),
     )
 
-    @keeps_arguments
+    @store_arguments
     def __init__(
         self,
         loss: str = "logistic",
@@ -414,9 +422,9 @@ class LowRankHead:
         temperature: float = 0.5,
     ) -> None:
         self.objective = RankLoss(loss, temperature)
-        self.eta = number("model.head.eta", eta)
-        self.alpha = number("model.head.alpha", alpha)
-        self.rank = None if rank is None else whole("model.head.rank", rank)
+        self.eta = check_number("model.head.eta", eta)
+        self.alpha = check_number("model.head.alpha", alpha)
+        self.rank = None if rank is None else check_integer("model.head.rank", rank)
 
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
         """Draw the initial weights. U is zero, so the network first predicts the training mean. V has orthonormal
@@ -442,7 +450,7 @@ class LowRankHead:
         return fit + self.alpha * (weights["head_u"] @ weights["head_v"]).square().sum((1, 2))
 
 
-def solve(
+def solve_rank_head(
     x: Tensor, y: Tensor, alpha: Tensor, eta: Tensor, rank: Tensor, loss: RankLoss, steps: int = 100
 ) -> tuple[Tensor, Tensor]:
     """Fit the rank head on fixed features, for several members and several settings at once.

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hsinet.errors import InputError, whole
+from hsinet.errors import InputError, check_integer
 
 #: Multiplies the input. Neighbouring bands are correlated, so their large sums would saturate ELU and the gates.
 INPUT_SCALE = 0.2
@@ -266,4 +266,4 @@ class PatchEmbedding(nn.Linear):
 def _check_sizes(**sizes: int) -> None:
     """Raise ``InputError`` unless each of these ``model.module`` settings is a whole number from 1 to 4096."""
     for name, size in sizes.items():
-        whole(f"model.module.{name}", size, most=4096)
+        check_integer(f"model.module.{name}", size, most=4096)

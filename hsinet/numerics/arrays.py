@@ -17,7 +17,7 @@ _CONSTANT_TOLERANCE = 1e-12  # a column is constant if its SD is under this frac
 _SQUARING_ROWS = 256  # rows that are squared at a time, so that no second copy of the table is made
 
 
-def standardised(
+def standardise_columns(
     x: Tensor, scale: bool | Tensor = True, ddof: int = 1, real: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Centre each band of some spectra and, with ``scale``, divide it by its standard deviation.

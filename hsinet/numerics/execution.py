@@ -28,7 +28,7 @@ _RANDOM_STATE_LOCK = threading.RLock()  # a cluster's worker may fit several pac
 _OUT_OF_MEMORY = ("allocate memory", "out of memory", "_ALLOC_FAILED")
 
 
-def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], device: torch.device) -> list[Result]:
+def parallel_map(work: Callable[[Item], Result], items: Sequence[Item], device: torch.device) -> list[Result]:
     """Return ``[work(item) for item in items]``, computed in parallel on as many threads as torch may use.
 
     A small matrix decomposition hardly gains from a second core, but two of them at once run twice as fast. If calls
@@ -121,7 +121,7 @@ class SharedContext:
 
 
 @contextmanager
-def ordinary_autograd() -> Iterator[None]:
+def autograd_enabled() -> Iterator[None]:
     """Enable gradients in this block, even inside a caller's ``torch.inference_mode()`` or ``no_grad()``.
 
     It can also be used as a decorator.
@@ -131,7 +131,7 @@ def ordinary_autograd() -> Iterator[None]:
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
+def fixed_torch_seed(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's global random generator for the device in this block, and restore its state afterwards."""
     generator = (
         torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

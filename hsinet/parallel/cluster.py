@@ -22,7 +22,7 @@ from dask_jobqueue.pbs import pbs_format_bytes_ceil
 from distributed import Client, KilledWorker, Nanny, Scheduler, SpecCluster, Status, UploadFile
 from distributed.cfexecutor import ClientExecutor
 
-from hsinet.errors import InputError, one_of, some, whole
+from hsinet.errors import InputError, check_choice, check_integer, first_few
 from hsinet.parallel.machine import worker_environments
 from hsinet.progress import log
 
@@ -38,8 +38,8 @@ def job_cluster(jobqueue: str, gpu: bool, job: Mapping[str, Any]) -> Any:
         gpu: Request one GPU for each job.
         job: Arguments for dask-jobqueue, from ``launcher.job``.
     """
-    threads = whole("launcher.job.cores", job["cores"])
-    wants_gpu = one_of("launcher.gpu", gpu, (True, False))
+    threads = check_integer("launcher.job.cores", job["cores"])
+    wants_gpu = check_choice("launcher.gpu", gpu, (True, False))
     # dask-jobqueue reads the site's jobqueue.yaml only for arguments left at None, so its lists are joined here.
     site = dask.config.get(f"jobqueue.{job.get('config_name', jobqueue)}", {})
     extra_lines = {
@@ -169,8 +169,8 @@ def connect(
 
     The arguments are the settings in ``configs/launcher/dask.yaml``.
     """
-    one_of("launcher.jobqueue", jobqueue, (None, "slurm", "pbs"))
-    count = 0 if workers is None else whole("launcher.workers", workers, most=10_000)
+    check_choice("launcher.jobqueue", jobqueue, (None, "slurm", "pbs"))
+    count = 0 if workers is None else check_integer("launcher.workers", workers, most=10_000)
     if address and jobqueue:
         raise InputError("Set launcher.address or launcher.jobqueue, not both.")
     with ExitStack() as stack:
@@ -217,7 +217,7 @@ def _stop_when_jobs_end(client: Client, jobqueue: str, ids: list[str]) -> Iterat
         if not ended.is_set():
             raise
         raise InputError(
-            f"The jobs ({some(ids)}) ended before the work did. To see why, save their logs with "
+            f"The jobs ({first_few(ids)}) ended before the work did. To see why, save their logs with "
             "+launcher.job.log_directory=logs. If they ran out of time, raise launcher.job.walltime and run "
             "the command again: a sweep or benchmark resumes."
         ) from error

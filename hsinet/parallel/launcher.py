@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from hsinet.errors import InputError, whole
+from hsinet.errors import InputError, check_integer
 from hsinet.idle import IdleRule
 from hsinet.kinds import Kinds
 from hsinet.parallel.machine import count_cores
@@ -16,7 +16,7 @@ from hsinet.parallel.machine import count_cores
 def local(workers: int | None = None) -> Iterator[Executor]:
     """Yield a pool of threads in this process, by default one per core. Unstarted work is cancelled at the end."""
     pool = ThreadPoolExecutor(
-        count_cores() if workers is None else whole("launcher.workers", workers, most=1024)
+        count_cores() if workers is None else check_integer("launcher.workers", workers, most=1024)
     )
     try:
         yield pool

@@ -22,7 +22,7 @@ def count_cores() -> int:
 
 
 @contextmanager
-def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Iterator[Result]]:
+def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Iterator[Result]]:
     """Start ``work`` on each item, with one thread per core, and yield an iterator of the results in order.
 
     Inside the block BLAS is limited to one thread, so that its threads do not compete with these.

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from hsinet.errors import InputError, number
+from hsinet.errors import InputError, check_number
 from hsinet.formats.bands import Bands
 from hsinet.idle import IdleRule
 
@@ -19,7 +19,7 @@ _CORRECTIONS = ("snv", "msc", "emsc")  # each of these scatter corrections remov
 
 def number_or_auto(name: str, value: float | Auto, below: float = float("inf")) -> float | Auto:
     """Return the setting ``name`` if it is ``auto`` or a number from 0 to ``below``. Else raise InputError."""
-    return "auto" if value == "auto" else number(name, value, below=below)
+    return "auto" if value == "auto" else check_number(name, value, below=below)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Augment:
         if mixup != "auto" and mixup > 1:
             raise InputError(f"augment.mixup is a share, from 0 to 1, not {mixup:g}.")
         for name in ("offset", "slope", "scatter", "shift"):
-            number(f"augment.{name}", getattr(self, name))
+            check_number(f"augment.{name}", getattr(self, name))
 
     @property
     def changes_spectra(self) -> bool:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hsinet.building import keeps_arguments
-from hsinet.errors import InputError, one_of, whole
+from hsinet.building import store_arguments
+from hsinet.errors import InputError, check_choice, check_integer
 from hsinet.formats.bands import Bands
 from hsinet.idle import IdleRule
 from hsinet.preprocessing.step import (
@@ -53,7 +53,7 @@ class Preprocess(nn.Module):
         max_bands: For networks: after the filter, average neighbouring bands until a tissue has about this many.
 
     >>> preprocess = Preprocess(keep=[1000, 1200], scatter="snv")
-    >>> preprocess.bind(Bands.of([1000, 1100, 1200, 1300]))
+    >>> preprocess.bind(Bands.from_wavelengths([1000, 1100, 1200, 1300]))
     >>> preprocess.transform(torch.tensor([[1.0, 3, 5, 9]]))
     tensor([[[-1.,  0.,  1.]]])
     """
@@ -78,7 +78,7 @@ class Preprocess(nn.Module):
         ),
     )
 
-    @keeps_arguments
+    @store_arguments
     def __init__(
         self,
         keep: Ranges = (),
@@ -94,13 +94,17 @@ class Preprocess(nn.Module):
     ) -> None:
         super().__init__()
         self.band_choice = BandChoice(keep, drop)
-        one_of("preprocess.scatter", scatter, (None, *_SCATTER))
-        self.scale = one_of("preprocess.scale", scale, (True, False))
-        self.components = None if components is None else whole("preprocess.components", components)
-        order = whole("preprocess.order", order, least=0, most=8)
-        derivative = None if derivative is None else whole("preprocess.derivative", derivative, 0, order)
+        check_choice("preprocess.scatter", scatter, (None, *_SCATTER))
+        self.scale = check_choice("preprocess.scale", scale, (True, False))
+        self.components = None if components is None else check_integer("preprocess.components", components)
+        order = check_integer("preprocess.order", order, least=0, most=8)
+        derivative = (
+            None if derivative is None else check_integer("preprocess.derivative", derivative, 0, order)
+        )
         share = window if isinstance(window, float) and 0 < window < 1 else 0.02
-        window = None if window in (None, share) else whole("preprocess.window", window, order + 1, 2001)
+        window = (
+            None if window in (None, share) else check_integer("preprocess.window", window, order + 1, 2001)
+        )
         if window is not None and window % 2 == 0:
             raise InputError(f"preprocess.window must be odd, not {window}.")
 
@@ -108,11 +112,11 @@ class Preprocess(nn.Module):
         if scatter is not None:
             self.steps.append(_SCATTER[scatter]())
         if detrend is not None:
-            self.steps.append(Detrend(whole("preprocess.detrend", detrend, least=0, most=6)))
+            self.steps.append(Detrend(check_integer("preprocess.detrend", detrend, least=0, most=6)))
         if derivative is not None:
             self.steps.append(SavitzkyGolay(window, order, derivative, share))
         if max_bands is not None:
-            self.steps.append(Average(whole("preprocess.max_bands", max_bands)))
+            self.steps.append(Average(check_integer("preprocess.max_bands", max_bands)))
         given = {"components": components, "max_bands": max_bands, "scatter=both": scatter == "both"}
         self.for_networks = [name for name in given if given[name]]
         self.has_two_views = scatter == "both"
@@ -246,7 +250,7 @@ class Preprocess(nn.Module):
         return learnt
 
 
-GRID = "grid"  # the buffer with a saved network's bands and mean spectrum: see `Regrid.of`
+GRID = "grid"  # the buffer with a saved network's bands and mean spectrum: see `Regrid.from_grid`
 
 
 @dataclass
@@ -262,7 +266,7 @@ class Regrid(Step):
     offset: np.ndarray  # (bands,)
 
     @classmethod
-    def of(cls, given: Bands, grid: np.ndarray) -> "Regrid":
+    def from_grid(cls, given: Bands, grid: np.ndarray) -> "Regrid":
         """Make the interpolation from the ``given`` bands to a saved network's bands.
 
         ``grid`` (3, bands) holds each saved band's wavelength, its tissue's index in ``given``, and its mean.
@@ -309,7 +313,7 @@ class Inherited(Preprocess):
     def bind(self, bands: Bands, *args: Any, **options: Any) -> None:
         """Bind the steps to the saved network's bands, and put an interpolation from the new ``bands`` first."""
         grid = self.learnt[GRID][0].cpu().numpy()
-        regrid = Regrid.of(bands, grid)
+        regrid = Regrid.from_grid(bands, grid)
         self.steps = self.own_steps
         super().bind(Bands(grid[0], np.array(list(bands.tissues))[grid[1].astype(int)]), *args, **options)
         self.steps = [regrid, *self.own_steps]
@@ -325,7 +329,7 @@ class Inherited(Preprocess):
         return values, 0 * ones, ones
 
 
-def inherited(preprocess: Preprocess, state: Mapping[str, Tensor]) -> Preprocess:
+def inherit_preprocessing(preprocess: Preprocess, state: Mapping[str, Tensor]) -> Preprocess:
     """Return the saved preprocessing if ``state`` is a fine-tuned network's, and otherwise ``preprocess``."""
     prefix = "preprocess."
     learnt = {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}

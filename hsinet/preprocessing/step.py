@@ -167,7 +167,7 @@ def average_bands(x: Tensor, stretches: list[slice], step: int) -> Tensor:
 # Partial whitening divides each principal component by its SD to this power: 0 is none, and 1 is full whitening.
 WHITENING = 0.2  # for components that are the network's inputs
 SPECTRA_WHITENING = 0.5  # for components from which spectra are rebuilt
-LENGTH = 4.0  # the root mean square norm of whitened inputs; a fixed norm makes a high learning rate safe
+INPUT_NORM = 4.0  # the root mean square norm of whitened inputs; a fixed norm makes a high learning rate safe
 
 
 @dataclass
@@ -194,7 +194,7 @@ class PrincipalComponents(Step):
     """Projection of standardised spectra onto ``count`` principal axes. Scores beyond the data's rank are zero.
 
     Normally all scores are scaled by one factor, so that their mean variance is that of the bands. If ``whitened``,
-    they are scaled as :func:`whitening` describes.
+    they are scaled as :func:`whitening_gains` describes.
     """
 
     count: int
@@ -206,7 +206,7 @@ class PrincipalComponents(Step):
         axes = x.new_zeros(len(train), x.shape[-1], self.count)
         for member, rows in enumerate(train):
             member_axes, variances = principal_components(x[member, rows], self.count)
-            gains = whitening(variances) if self.whitened else (self.count / x.shape[-1]) ** 0.5
+            gains = whitening_gains(variances) if self.whitened else (self.count / x.shape[-1]) ** 0.5
             axes[member, :, : member_axes.shape[1]] = member_axes * gains
         return {"axes": axes}
 
@@ -231,8 +231,8 @@ class WhitenedSpectra(Step):
         for member, rows in enumerate(train):
             member_axes, variances = principal_components(x[member, rows], self.count)
             axes[member, :, : len(variances)] = member_axes
-            gains[member, 0, : len(variances)] = whitening(variances, SPECTRA_WHITENING)
-        return {"axes": axes, "axis_gains": gains * (x.shape[-1] ** 0.5 / LENGTH)}
+            gains[member, 0, : len(variances)] = whitening_gains(variances, SPECTRA_WHITENING)
+        return {"axes": axes, "axis_gains": gains * (x.shape[-1] ** 0.5 / INPUT_NORM)}
 
     def transform(self, x: Tensor, learnt: Learnt) -> Tensor:
         """Project spectra onto the axes, scale the scores, and project them back onto the bands."""
@@ -240,10 +240,10 @@ class WhitenedSpectra(Step):
         return (x @ axes * learnt["axis_gains"].to(x.dtype)) @ axes.mT
 
 
-def whitening(variances: Tensor, power: float = WHITENING) -> Tensor:
+def whitening_gains(variances: Tensor, power: float = WHITENING) -> Tensor:
     """Return the factor for each principal component that partly whitens scores with these variances.
 
-    Each score is divided by its SD to the ``power``. All are then scaled to a root mean square norm of ``LENGTH``.
+    Each score is divided by its SD to the ``power``. All are then scaled to a root mean square norm of ``INPUT_NORM``.
     """
     gains = variances ** (-power / 2)
-    return gains * LENGTH / (variances * gains.square()).sum().sqrt()
+    return gains * INPUT_NORM / (variances * gains.square()).sum().sqrt()

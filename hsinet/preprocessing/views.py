@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hsinet.numerics.execution import side_by_side
+from hsinet.numerics.execution import parallel_map
 from hsinet.preprocessing.step import average_bands, averaging_step, concat_bands
 from hsinet.preprocessing.treatments import savitzky_golay, snv
 
@@ -108,13 +108,13 @@ class Views:
         """Apply one treatment to spectra (rows, bands) that :meth:`condense` has averaged."""
         return self._apply_filter(self._apply_base(x, treatment.base), treatment)
 
-    def all_treated(self, x: Tensor, treatments: Iterable[Treatment]) -> dict[Treatment, Tensor]:
+    def apply_treatments(self, x: Tensor, treatments: Iterable[Treatment]) -> dict[Treatment, Tensor]:
         """Condense spectra (rows, bands), and return them under each treatment. Base transforms are shared."""
         condensed = self.condense(x)
         coarse = sorted(set(treatments) - {FINE})
         names = sorted({treatment.base for treatment in coarse})
-        based = side_by_side(lambda base: self._apply_base(condensed, base), names, x.device)
-        filtered = side_by_side(
+        based = parallel_map(lambda base: self._apply_base(condensed, base), names, x.device)
+        filtered = parallel_map(
             lambda treatment: self._apply_filter(based[names.index(treatment.base)], treatment),
             coarse,
             x.device,

@@ -9,8 +9,17 @@ import pandas as pd
 from hsinet.evaluation.importance import band_columns
 from hsinet.formats.bands import Bands, are_numbered
 from hsinet.report.grades import Skill, joint_mark, limits_in_words, uses_by_target
-from hsinet.report.page import DETAILED_TARGETS, Mark, Page, PageTable, Section, Verdict, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened
+from hsinet.report.page import (
+    DETAILED_TARGETS,
+    Mark,
+    Page,
+    PageTable,
+    Section,
+    Verdict,
+    format_value,
+    join_names,
+)
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, draw_plot, legend_above, shorten_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,7 +52,7 @@ def importance_plot(rows: pd.DataFrame, bands: Bands, mean: np.ndarray, is_skill
         caption += " This model is not clearly better than a guess, so the peaks may be chance."
     data = rows.drop(columns="target").assign(**{"mean spectrum": mean})
     plot = Plot(f"{target} importance", caption, data, wide=True)
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         places = _wavelength_axis(axes, bands)
         spread = np.nan_to_num(sd)
         lower, upper = (100 * (importance + sign * spread).clip(0) for sign in (-1, 1))
@@ -60,7 +69,7 @@ def importance_plot(rows: pd.DataFrame, bands: Bands, mean: np.ndarray, is_skill
     return plot
 
 
-def decision(
+def bands_answer(
     scores: pd.DataFrame, enough: Bands, skills: Sequence[Skill], keep: str, group_column: str | None
 ) -> list[str]:
     """The paragraphs that open the report of ``bands``.
@@ -78,14 +87,14 @@ def decision(
     most = scores.loc[scores["method"] == CHOSEN, "count"].max()
     if all(skill.vs_guess != "better" for skill in skills):
         by_all = [target for target, rows in by_target.items() if rows.at[FULL, "vs_guess"] == "better"]
-        full = f"does predict {listed(by_all)}: try a larger -n" if by_all else "does not either"
+        full = f"does predict {join_names(by_all)}: try a larger -n" if by_all else "does not either"
         reason = (
-            f"With up to {_count_of_bands(most)}, no choice predicts {listed(list(by_target))} clearly better "
+            f"With up to {_count_of_bands(most)}, no choice predicts {join_names(list(by_target))} clearly better "
             f"than a guess for {unseen}. The full spectrum {full}."
         )
         return [Verdict(Mark.NO, "Choose no bands from this table.", reason)]
     unit = "" if are_numbered(enough.wavelengths) or enough.headers[-1].endswith("nm") else " nm"
-    named = f"{_count_of_bands(len(enough))}: {listed(enough.headers)}{unit}"
+    named = f"{_count_of_bands(len(enough))}: {join_names(enough.headers)}{unit}"
     mark = joint_mark([skill.mark for skill in skills])
     if len(skills) == 1:
         use = f"A model of them is {skills[0].use_and_error}."
@@ -176,7 +185,7 @@ def _target_paragraph(target: str, rows: pd.DataFrame, unseen: str) -> str:
         return f"They do not predict {target} clearly better than a guess."
     metric, name = _main_metric(rows)
     errors = _error_by_method(rows)
-    shown = rows[metric].map("{:.1%}".format if metric == "accuracy" else cell)
+    shown = rows[metric].map("{:.1%}".format if metric == "accuracy" else format_value)
     text = (
         f"For {unseen}, their {name} for {target} is {shown[CHOSEN]}, against {shown[EVEN]} for as many evenly "
         f"spaced bands and {shown[FULL]} for the full spectrum."
@@ -204,12 +213,12 @@ def _score_plot(target: str, rows: pd.DataFrame) -> Plot:
     data = score_table(rows).drop(columns=["target", "score"])
     name = _main_metric(rows)[1]
     plot = Plot(f"{target} by count of bands", f"Held-out {name} of {target} for each count of bands.", data)
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         axes.plot(data["bands"], data[_LABELS[CHOSEN]], "o-", color=BLUE, label="chosen")
         axes.plot(data["bands"], data[_LABELS[EVEN]], "s-", color=ORANGE, markersize=4, label="even")
         axes.axhline(data[_LABELS[FULL]].iloc[0], color=GREY, linestyle="--", label=_LABELS[FULL])
         axes.locator_params("x", integer=True)
-        axes.set(xlabel="bands", ylabel=f"{name} of {shortened(target, 24)}")
+        axes.set(xlabel="bands", ylabel=f"{name} of {shorten_name(target, 24)}")
         legend_above(axes, columns=3)
         plot.name_points(data["bands"], data[_LABELS[CHOSEN]])
     return plot
@@ -221,7 +230,7 @@ def _chosen_plot(bands: Bands, mean: np.ndarray, by_count: Sequence[np.ndarray])
     counts = np.repeat(np.arange(len(by_count)) + 1, list(map(len, by_count)))
     data = pd.DataFrame(band_columns(bands[columns]) | {"count": counts})
     plot = Plot("chosen bands", "The best bands for each count, as chosen on all rows.", data, wide=True)
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         places = _wavelength_axis(axes, bands)
         _draw_mean_spectrum(axes, bands, places, mean, 0.7, len(by_count) + 0.3)
         axes.plot(places[columns], counts, "o", color=BLUE, alpha=0.8, label="a chosen band")
@@ -254,7 +263,7 @@ def _wavelength_axis(axes: "Axes", bands: Bands) -> np.ndarray:
         }
         start = places[part][-1] + 0.15 * (np.ptp(bands.wavelengths) or 1)
     axes.set_xticks(list(ticks), list(ticks.values()))
-    axes.set_xlabel(f"{label}: {', then '.join(shortened(name, 16) for name in bands.tissues)}")
+    axes.set_xlabel(f"{label}: {', then '.join(shorten_name(name, 16) for name in bands.tissues)}")
     return places
 
 

@@ -9,10 +9,10 @@ import pandas as pd
 from hsinet.breeding.analysis import TrialAnalysis
 from hsinet.breeding.diagnostics import BEST_SHARE, SiteRankings
 from hsinet.breeding.joint import JointFit, covariance_to_correlation
-from hsinet.data.columns import Words
-from hsinet.errors import some
-from hsinet.report.page import Mark, Page, PageTable, Part, Section, Verdict, listed, p_value
-from hsinet.report.plot import BLUE, GREY, Plot, drawing, legend_above, shortened, shortened_names
+from hsinet.data.columns import TrialNouns
+from hsinet.errors import first_few
+from hsinet.report.page import Mark, Page, PageTable, Part, Section, Verdict, format_p_value, join_names
+from hsinet.report.plot import BLUE, GREY, Plot, draw_plot, legend_above, shorten_name, shorten_names
 
 _NAMED_BEST = 5  # groups that are listed for each site
 _MIN_CORRELATION_FOR_ONE_LIST = (
@@ -27,7 +27,7 @@ _MAX_PLOTTED_ROWS = 1000  # families in one plot
 _MAX_TOOLTIPS = 10_000  # positions of a field map that show their value under the pointer
 _MAX_LABELLED = 12  # traits whose correlations are written into the plot
 _DIVERGING = "RdBu"
-_DEFAULT_WORDS = Words()  # families and trees
+_DEFAULT_WORDS = TrialNouns()  # families and trees
 # The columns of blups.csv that hold more than the additive BLUP, and what each adds.
 _WHOLE_VALUES = {
     "with_population": "the population's effect",
@@ -45,7 +45,7 @@ def blup_page(analysis: TrialAnalysis) -> Page:
         *spectrum_and_tissue_sections(analysis.tissue_contrasts, analysis.band_heritability, words),
     ]
     answer = [*blup_answer(analysis), *sites_answer(analysis)]
-    return Page(words.reworded("Family effects and heritability"), answer, sections, analysis.notes)
+    return Page(words.substitute_nouns("Family effects and heritability"), answer, sections, analysis.notes)
 
 
 def _effects_sections(analysis: TrialAnalysis) -> list[Section]:
@@ -54,7 +54,7 @@ def _effects_sections(analysis: TrialAnalysis) -> list[Section]:
     blups = analysis.blups
     sections = []
     if analysis.unit != "parents":
-        text = words.reworded(
+        text = words.substitute_nouns(
             "A BLUP is the best estimate of how far a family lies above or below the trial's mean, in the trait's "
             "units. It is corrected for the design, and shrunk towards zero where few trees were measured. blups.csv "
             "has all the BLUPs, and individuals.csv has the breeding values."
@@ -64,7 +64,7 @@ def _effects_sections(analysis: TrialAnalysis) -> list[Section]:
                 blups = blups.assign(blup=blups[column], pev=blups[f"pev_{column}"])
                 text += f" The values shown here include {part} (column {column} in blups.csv)."
         parts = _effects_parts(analysis, blups, words.group)
-        sections.append(Section(words.reworded("Family effects"), [text, *parts]))
+        sections.append(Section(words.substitute_nouns("Family effects"), [text, *parts]))
     if analysis.unit != "groups":
         text = (
             "A parent's general combining ability (GCA) is what it adds to each of its crosses, in the trait's "
@@ -83,7 +83,7 @@ def _effects_parts(analysis: TrialAnalysis, blups: pd.DataFrame, noun: str) -> l
     trial = analysis.trial
     plots: list[Part] = []
     for trait, mean, is_proportion in zip(
-        trial.traits, analysis.components["mean"], trial.yes_or_no, strict=True
+        trial.traits, analysis.components["mean"], trial.is_binary, strict=True
     ):
         of_trait = blups[blups.target == trait]
         if of_trait.blup.any() and len(plots) < _MAX_PLOTS:
@@ -128,8 +128,8 @@ def blup_answer(analysis: TrialAnalysis) -> list[str]:
         answer.append(
             Verdict(
                 Mark.YES,
-                f"{words.groups.capitalize()} differ in {some(clear.target)}.",
-                words.reworded(
+                f"{words.groups.capitalize()} differ in {first_few(clear.target)}.",
+                words.substitute_nouns(
                     f"{additive} is {_format_range(clear.h2)}, and the mean reliability of a family's BLUP is "
                     f"{_format_range(clear.reliability)} (1 would mean no error)."
                 ),
@@ -139,12 +139,12 @@ def blup_answer(analysis: TrialAnalysis) -> list[str]:
         answer.append(
             Verdict(
                 Mark.LIMITED,
-                f"For {some(unclear.target)}, the differences between {words.groups} could be due to chance "
+                f"For {first_few(unclear.target)}, the differences between {words.groups} could be due to chance "
                 f"(reliability {_format_range(unclear.reliability)}), so their ranking is uncertain.",
             )
         )
     if has_no_variance.any():
-        traits = some(components.target[has_no_variance])
+        traits = first_few(components.target[has_no_variance])
         answer.append(
             Verdict(
                 Mark.NO,
@@ -195,7 +195,7 @@ def _site_sections(analysis: TrialAnalysis) -> list[Section]:
     if agreement.empty:
         return []
     words = analysis.trial.words
-    text = words.reworded(
+    text = words.substitute_nouns(
         "A genetic correlation of 1 means that families rank the same at every site. Below "
         f"{_MIN_CORRELATION_FOR_ONE_LIST}, selecting for each site separately usually gains more. sites.csv has each "
         "family's value at each site."
@@ -222,7 +222,7 @@ def _missing_values_sentence(analysis: TrialAnalysis) -> list[str]:
         f"{count:,} have no {trait!r}" for trait, count in zip(trial.traits, lacking, strict=True) if count
     ]
     records = "records" if trial.terms.subject else trial.words.records
-    return [f"Of {len(trial.records):,} {records}, {listed(counts)}."] if counts else []
+    return [f"Of {len(trial.records):,} {records}, {join_names(counts)}."] if counts else []
 
 
 def _correlation_sections(analysis: TrialAnalysis) -> list[Section]:
@@ -263,14 +263,14 @@ def _correlation_plot(genetic: np.ndarray, traits: list[str], pairs: pd.DataFram
         "genetic correlations", "Genetic correlations between the traits.", pairs, wide=len(traits) > 6
     )
     plot.name_points(first, second)
-    with drawing(plot, height=min(2.4 + 0.25 * len(traits), 7)) as axes:
+    with draw_plot(plot, height=min(2.4 + 0.25 * len(traits), 7)) as axes:
         lower = np.where(np.tri(len(traits), k=-1), genetic, np.nan)
         axes.pcolormesh(range(len(traits)), range(len(traits)), lower, cmap=_DIVERGING, vmin=-1, vmax=1)
         for x, y, value in zip(first.tolist(), second.tolist(), genetic[first, second], strict=True):
             if len(traits) <= _MAX_LABELLED and not np.isnan(value):
                 colour = "white" if abs(value) > 0.6 else "black"
                 axes.text(x, y, f"{value:.2f}", ha="center", va="center", color=colour, fontsize=7)
-        labels = [shortened(trait, 16) for trait in traits]
+        labels = [shorten_name(trait, 16) for trait in traits]
         axes.set_xticks(range(len(traits) - 1), labels[:-1], rotation=40, ha="right")
         axes.set_yticks(range(1, len(traits)), labels[1:])
         axes.set(xlim=(-0.5, len(traits) - 1.5), ylim=(len(traits) - 0.5, 0.5))
@@ -313,7 +313,7 @@ def _field_map(places: pd.DataFrame, labels: list[str]) -> Plot:
     plot.name_points(data.column, data.row)
     largest = places.trend.abs().max()
     colours: dict[str, Any] = {"cmap": _DIVERGING, "vmin": -largest, "vmax": largest, "rasterized": True}
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         if places.row.nunique() * places.column.nunique() <= 4 * len(places):
             grid = places.pivot(index="row", columns="column", values="trend")
             drawn: Any = axes.pcolormesh(_cell_edges(grid.columns), _cell_edges(grid.index), grid, **colours)
@@ -321,7 +321,7 @@ def _field_map(places: pd.DataFrame, labels: list[str]) -> Plot:
             drawn = axes.scatter(
                 places.column, places.row, 9, places.trend, marker="s", linewidths=0, **colours
             )
-        axes.figure.colorbar(drawn, ax=axes, label=shortened(trait))
+        axes.figure.colorbar(drawn, ax=axes, label=shorten_name(trait))
         axes.set(xlabel=labels[0], ylabel=labels[1])
         axes.locator_params(integer=True)
         axes.grid(False)
@@ -380,9 +380,9 @@ def _unequal_spread_warnings(analysis: TrialAnalysis) -> list[str]:
     warnings = []
     if len(trial.model.sites) < 2:
         return []
-    by_site = pd.DataFrame(analysis.effects.adjusted()).groupby(trial.model.site[: len(trial.values)])
+    by_site = pd.DataFrame(analysis.effects.adjusted_values()).groupby(trial.model.site[: len(trial.values)])
     spreads = by_site.std().where(by_site.count() >= _MIN_VALUES_FOR_SD).drop(index=-1, errors="ignore")
-    is_compared = ~trial.yes_or_no  # a share has no unit, and its spread follows its mean
+    is_compared = ~trial.is_binary  # a share has no unit, and its spread follows its mean
     if analysis.coefficients is not None:
         is_compared &= analysis.coefficients != 0
     spreads = spreads.loc[:, is_compared]
@@ -399,7 +399,7 @@ def _unequal_spread_warnings(analysis: TrialAnalysis) -> list[str]:
 
 
 def heritability_section(
-    components: pd.DataFrame, concordance: pd.DataFrame, words: Words = _DEFAULT_WORDS
+    components: pd.DataFrame, concordance: pd.DataFrame, words: TrialNouns = _DEFAULT_WORDS
 ) -> Section:
     """The report's section on heritability: a plot of each trait's h² with its interval, and a table.
 
@@ -410,12 +410,12 @@ def heritability_section(
         ["trait", "h²", "from", "to"], axis=1
     )
     plot = Plot("heritability", "Heritability of each trait, with its interval.", data, wide=True)
-    with drawing(plot, height=1.0 + 0.28 * len(components)) as axes:
+    with draw_plot(plot, height=1.0 + 0.28 * len(components)) as axes:
         position = np.arange(len(components))
         axes.hlines(position, components.h2_lower, components.h2_upper, color=GREY)
         axes.plot(components.h2, position, "o", color=BLUE, clip_on=False, zorder=3)
         plot.name_points(components.h2, position)
-        axes.set_yticks(position, map(shortened, components.target))
+        axes.set_yticks(position, map(shorten_name, components.target))
         axes.set(xlabel="heritability, h²", ylim=(len(components) - 0.5, -0.5))
         axes.set_xlim(0, max(1, 1.03 * components.h2_upper.max()))
     columns = {
@@ -431,12 +431,12 @@ def heritability_section(
     )
     if len(concordance):
         text += " Concordance is the rank correlation of family means between odd and even blocks."
-    table = PageTable(shown.filter(list(columns)).rename(columns=columns), "traits", {"p": p_value})
-    return Section("How much of each trait is inherited", [plot, words.reworded(text), table])
+    table = PageTable(shown.filter(list(columns)).rename(columns=columns), "traits", {"p": format_p_value})
+    return Section("How much of each trait is inherited", [plot, words.substitute_nouns(text), table])
 
 
 def spectrum_and_tissue_sections(
-    contrasts: pd.DataFrame, bands: pd.DataFrame, words: Words = _DEFAULT_WORDS
+    contrasts: pd.DataFrame, bands: pd.DataFrame, words: TrialNouns = _DEFAULT_WORDS
 ) -> list[Section]:
     """The report's sections on the differences between tissues, and on the heritability along the spectrum.
 
@@ -462,7 +462,8 @@ def spectrum_and_tissue_sections(
         )
         sections.append(
             Section(
-                "Between tissues", [words.reworded(text), PageTable(table, formats={"adjusted p": p_value})]
+                "Between tissues",
+                [words.substitute_nouns(text), PageTable(table, formats={"adjusted p": format_p_value})],
             )
         )
     if len(bands):
@@ -471,7 +472,7 @@ def spectrum_and_tissue_sections(
             "band heritability", "The heritability of the measured signal at each band.", data, wide=True
         )
         plot.name_points(bands.wavelength, bands.h2)
-        with drawing(plot, height=2.8) as axes:
+        with draw_plot(plot, height=2.8) as axes:
             tissues = bands.groupby("tissue", sort=False)
             lines = [
                 axes.plot(tissue.wavelength, tissue.h2, "o-" if len(tissue) < 30 else "-")[0]
@@ -516,7 +517,7 @@ def interval_plot(
     names, value, lower, upper = (rows.iloc[:, column].to_numpy() for column in range(4))
     plot = Plot(name, caption, rows, wide=len(legend) > 1)
     plot.name_points(value, rank)
-    with drawing(plot, height=max(2.2, 1.0 + 0.16 * count) if shows_names else 3.4) as axes:
+    with draw_plot(plot, height=max(2.2, 1.0 + 0.16 * count) if shows_names else 3.4) as axes:
         axes.axvline(0, color=GREY, linewidth=0.6)
         bar: dict[str, Any] = {"alpha": 0.5, "linewidth": min(1.5, 100 / len(rank))}
         for layer, (colour, meaning) in enumerate(legend.items()):
@@ -530,7 +531,7 @@ def interval_plot(
         if 0 < cut < count:
             axes.axhline(cut + 0.5, color="black", linewidth=0.8, linestyle="--")
         if shows_names:
-            axes.set_yticks(rank, shortened_names(list(names), 20), fontsize=8)
+            axes.set_yticks(rank, shorten_names(list(names), 20), fontsize=8)
         margin = max(0.8, 0.02 * count)
         axes.set(xlabel=label, ylabel="" if shows_names else "rank", ylim=(count + margin, 1 - margin))
         if len(legend) > 1:
@@ -553,7 +554,7 @@ def _effects_plot(
     ).clip(*limits)
     rows.insert(0, noun, blups.group)
     caption = f"{trait}: BLUPs with 95% intervals."
-    label = f"{shortened(trait)} − trial mean"
+    label = f"{shorten_name(trait)} − trial mean"
     name = f"{trait} GCA" if noun == "parent" else f"{trait} BLUPs"
     if "check" not in blups:
         return interval_plot(name, caption, label, rows, {BLUE: "BLUP"})

@@ -16,7 +16,7 @@ from scipy.special import stdtrit
 
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.within import Batches
-from hsinet.report.page import Mark, cell, listed
+from hsinet.report.page import Mark, format_value, join_names
 
 
 @dataclass(frozen=True, order=True)
@@ -124,7 +124,7 @@ class Skill:
     @property
     def use_and_error(self) -> str:
         """What the model is good for and its error, as the end of the sentence "the model is …"."""
-        return f"{self.use}, {with_error(self.scores)}"
+        return f"{self.use}, {error_phrase(self.scores)}"
 
     @property
     def doubt(self) -> str:
@@ -171,11 +171,11 @@ def _rpd(scores: Mapping[str, float]) -> float:
     return np.inf if scores["r2"] == 1 else scores["rpd"]
 
 
-def with_error(scores: Mapping[str, float], about: str = "") -> str:
+def error_phrase(scores: Mapping[str, float], about: str = "") -> str:
     """The RMSE or the accuracy as a phrase that begins with "with". ``about`` is put before the number."""
     if "accuracy" in scores:
         return f"with {about}{scores['accuracy']:.1%} of rows right"
-    return f"with a typical error (RMSE) of {about}{cell(scores['rmse'])}"
+    return f"with a typical error (RMSE) of {about}{format_value(scores['rmse'])}"
 
 
 def short_error(scores: Mapping[str, float], about: str = "") -> str:
@@ -186,7 +186,7 @@ def short_error(scores: Mapping[str, float], about: str = "") -> str:
     """
     if "accuracy" in scores:
         return f"{about}{scores['accuracy']:.1%} right"
-    return f"RMSE {about}{cell(scores['rmse'])}"
+    return f"RMSE {about}{format_value(scores['rmse'])}"
 
 
 def joint_mark(marks: Sequence[Mark]) -> Mark:
@@ -194,16 +194,16 @@ def joint_mark(marks: Sequence[Mark]) -> Mark:
     return marks[0] if len(set(marks)) == 1 else Mark.LIMITED
 
 
-def by_outcome(outcomes: Mapping[str, str]) -> str:
+def outcome_sentence(outcomes: Mapping[str, str]) -> str:
     """One sentence that states the outcome for each target. Targets with the same outcome are named together.
 
-    >>> by_outcome({"N": "it holds", "C": "it fails", "P": "it holds"})
+    >>> outcome_sentence({"N": "it holds", "C": "it fails", "P": "it holds"})
     'For N and P, it holds; for C, it fails.'
     """
     targets: dict[str, list[str]] = {}
     for target, outcome in outcomes.items():
         targets.setdefault(outcome, []).append(target)
-    clauses = [f"{listed(names, most=4)}, {outcome}" for outcome, names in targets.items()]
+    clauses = [f"{join_names(names, most=4)}, {outcome}" for outcome, names in targets.items()]
     return f"For {'; for '.join(clauses)}."
 
 
@@ -215,4 +215,4 @@ def uses_by_target(skills: Sequence[Skill], subject: str) -> str:
     outcomes = {}
     for skill in sorted(skills, key=lambda skill: skill.grade, reverse=True):
         outcomes[f"{skill.held.target} ({short_error(skill.scores)})"] = f"{subject} is {skill.use}"
-    return by_outcome(outcomes)
+    return outcome_sentence(outcomes)

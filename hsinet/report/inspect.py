@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from hsinet.errors import some
-from hsinet.evaluation.inspection import LEAST_SAMPLES, Overview
+from hsinet.errors import first_few
+from hsinet.evaluation.inspection import MIN_SAMPLES, SpectraSummary
 from hsinet.formats.bands import Bands, are_numbered
 from hsinet.formats.numbers import HUGE
 from hsinet.imaging.regions import COLOURS
 from hsinet.report.page import Mark, Page, PageTable, Part, Section, Verdict
-from hsinet.report.plot import BLUE, GREY, Plot, drawing, legend_above, shortened
+from hsinet.report.plot import BLUE, GREY, Plot, draw_plot, legend_above, shorten_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,7 +41,7 @@ class Grouping:
 
 
 def inspection_answer(
-    overviews: Sequence[Overview], grouping: Grouping, samples: pd.DataFrame, outliers: pd.DataFrame
+    overviews: Sequence[SpectraSummary], grouping: Grouping, samples: pd.DataFrame, outliers: pd.DataFrame
 ) -> list[str]:
     """The opening paragraphs of the report of ``inspect``: which scans to check, and then the other findings.
 
@@ -57,7 +57,7 @@ def inspection_answer(
         is_mostly_odd = (odd > scans / 2) & (odd >= 3)
         if grouping.header and is_mostly_odd.any():
             paragraphs.append(
-                f"Most {spectra} of {some(grouping.names[is_mostly_odd], 4)} are odd. That may be another "
+                f"Most {spectra} of {first_few(grouping.names[is_mostly_odd], 4)} are odd. That may be another "
                 "material, or a change in the instrument."
             )
         share = overview.share_between_groups
@@ -74,11 +74,13 @@ def inspection_answer(
                 f"{ids[second]!r}."
             )
     if not scanned.all():
-        paragraphs.append(f"Rows without a spectrum: {(~scanned).sum():,} ({some(ids[~scanned], 4)}).")
+        paragraphs.append(f"Rows without a spectrum: {(~scanned).sum():,} ({first_few(ids[~scanned], 4)}).")
     return [_verdict(overviews, int(scanned.sum()), outliers, has_copies), *paragraphs]
 
 
-def _verdict(overviews: Sequence[Overview], scans: int, outliers: pd.DataFrame, has_copies: bool) -> Verdict:
+def _verdict(
+    overviews: Sequence[SpectraSummary], scans: int, outliers: pd.DataFrame, has_copies: bool
+) -> Verdict:
     """The decision of ``inspect``: whether the scans can be used, and which to correct or check.
 
     ``scans`` is the number of scans, and ``has_copies`` says whether two samples have identical spectra.
@@ -87,7 +89,7 @@ def _verdict(overviews: Sequence[Overview], scans: int, outliers: pd.DataFrame, 
     is_faulty = odd["distance"].isna()
     too_few = ""
     if all(np.isnan(overview.distances).all() for overview in overviews):
-        too_few = f"With under {LEAST_SAMPLES} usable samples, the scans are not compared with each other."
+        too_few = f"With under {MIN_SAMPLES} usable samples, the scans are not compared with each other."
     if odd.empty and has_copies:
         return Verdict(
             Mark.LIMITED, "Check the scans that are copies of others.", "No scan is odd otherwise."
@@ -104,7 +106,9 @@ def _verdict(overviews: Sequence[Overview], scans: int, outliers: pd.DataFrame, 
     if is_faulty.sum() > 3:
         reasons.append(f"Others with such a fault: {is_faulty.sum() - 3:,}.")
     if not is_faulty.all():
-        reasons.append(f"Unlike the others: {some(odd['id'][~is_faulty], 5)}. A rare sample can be correct.")
+        reasons.append(
+            f"Unlike the others: {first_few(odd['id'][~is_faulty], 5)}. A rare sample can be correct."
+        )
     if is_faulty.any():
         decision = f"Correct or repeat {is_faulty.sum():,} of {scans:,} scans"
         decision += "." if is_faulty.all() else f", and check {(~is_faulty).sum():,} more."
@@ -112,7 +116,7 @@ def _verdict(overviews: Sequence[Overview], scans: int, outliers: pd.DataFrame, 
     return Verdict(Mark.LIMITED, f"Check {len(odd):,} of {scans:,} scans before you use them.", *reasons)
 
 
-def group_table(overviews: Sequence[Overview], grouping: Grouping) -> pd.DataFrame:
+def group_table(overviews: Sequence[SpectraSummary], grouping: Grouping) -> pd.DataFrame:
     """A table with a row for each group: its number of scans, and how many of them are odd."""
     table = pd.DataFrame({grouping.header or "group": grouping.names})
     for name, masks in (("scans", [o.scanned for o in overviews]), ("odd", [o.odd for o in overviews])):
@@ -122,7 +126,7 @@ def group_table(overviews: Sequence[Overview], grouping: Grouping) -> pd.DataFra
 
 
 def inspection_page(
-    overviews: Sequence[Overview],
+    overviews: Sequence[SpectraSummary],
     grouping: Grouping,
     samples: pd.DataFrame,
     outliers: pd.DataFrame,
@@ -165,12 +169,12 @@ def inspection_page(
     return Page("A look at the spectra", answer, [section for section in sections if section.parts], notes)
 
 
-def _with_tissue(overview: Overview, words: str) -> str:
+def _with_tissue(overview: SpectraSummary, words: str) -> str:
     """Put the tissue's name before the words, if the table has named tissues."""
     return f"{overview.tissue} {words}".strip()
 
 
-def _caption(overview: Overview, text: str) -> str:
+def _caption(overview: SpectraSummary, text: str) -> str:
     """A plot's caption, which begins with the tissue's name if the table has named tissues."""
     return f"{overview.tissue.capitalize()}. {text}" if overview.tissue else text
 
@@ -196,10 +200,10 @@ def _label_spectral_axes(axes: "Axes", bands: Bands, label: str) -> None:
 def _draw_legend(axes: "Axes", handles: Sequence[object], names: Sequence[str]) -> None:
     """Draw a legend with shortened names. Passing the names keeps matplotlib from hiding those that begin with _."""
     longest = max(map(len, names))
-    legend_above(axes, handles, [shortened(name, 20) for name in names], columns=2 if longest > 9 else 3)
+    legend_above(axes, handles, [shorten_name(name, 20) for name in names], columns=2 if longest > 9 else 3)
 
 
-def _usual_range(overview: Overview) -> np.ndarray:
+def _usual_range(overview: SpectraSummary) -> np.ndarray:
     """The 2.5% and 97.5% quantiles of the ordinary scans at each band, as (2, bands)."""
     rows = np.flatnonzero(overview.ordinary)
     return np.quantile(overview.spectra[rows[:: len(rows) // 1000 + 1]], [0.025, 0.975], axis=0)
@@ -217,7 +221,7 @@ def _shade_range(axes: "Axes", bands: Bands, limits: np.ndarray) -> None:
     axes.fill_between(x, *y.T, color=GREY, alpha=0.2, linewidth=0)
 
 
-def _mean_spectra_plot(overview: Overview, grouping: Grouping) -> Plot:
+def _mean_spectra_plot(overview: SpectraSummary, grouping: Grouping) -> Plot:
     """A plot of each group's mean spectrum, over the range of the ordinary scans."""
     drawn = np.sort(np.argsort(-overview.counts, kind="stable")[:_MOST_LINES])
     names = grouping.names[drawn].tolist()
@@ -227,7 +231,7 @@ def _mean_spectra_plot(overview: Overview, grouping: Grouping) -> Plot:
     caption = _caption(overview, f"{caption}. The grey area holds 95% of the ordinary scans.")
     data = _line_data(overview.bands, overview.means[drawn], names)
     plot = Plot(_with_tissue(overview, "mean spectra"), caption, data, wide=True)
-    with drawing(plot, height=4) as axes:
+    with draw_plot(plot, height=4) as axes:
         _shade_range(axes, overview.bands, _usual_range(overview))
         if len(drawn) > _MOST_COLOURED:
             some_bands = slice(None, None, len(overview.bands) // _MOST_LINE_POINTS + 1)
@@ -244,7 +248,7 @@ def _mean_spectra_plot(overview: Overview, grouping: Grouping) -> Plot:
     return plot
 
 
-def _odd_spectra_plot(overview: Overview, samples: pd.DataFrame) -> Plot:
+def _odd_spectra_plot(overview: SpectraSummary, samples: pd.DataFrame) -> Plot:
     """A plot of the most unusual spectra, over the range of the ordinary scans."""
     rows = np.flatnonzero(overview.odd)
     rows = rows[
@@ -258,7 +262,7 @@ def _odd_spectra_plot(overview: Overview, samples: pd.DataFrame) -> Plot:
         _caption(overview, caption),
         _line_data(overview.bands, spectra, names),
     )
-    with drawing(plot, height=3.8) as axes:
+    with draw_plot(plot, height=3.8) as axes:
         if overview.ordinary.any():
             usual = _usual_range(overview)
             _shade_range(axes, overview.bands, usual)
@@ -270,7 +274,7 @@ def _odd_spectra_plot(overview: Overview, samples: pd.DataFrame) -> Plot:
     return plot
 
 
-def _rows_to_draw(overview: Overview, has_point: np.ndarray) -> tuple[np.ndarray, str]:
+def _rows_to_draw(overview: SpectraSummary, has_point: np.ndarray) -> tuple[np.ndarray, str]:
     """The rows to draw in a scatter plot, and a sentence for its caption if they are only a sample.
 
     ``has_point`` (rows,) marks the rows that can be drawn. In a sample, odd scans are taken first.
@@ -283,14 +287,14 @@ def _rows_to_draw(overview: Overview, has_point: np.ndarray) -> tuple[np.ndarray
     return np.sort(drawn), f" Of {len(rows):,} scans, {len(drawn):,} are drawn."
 
 
-def _distances_plot(overview: Overview, samples: pd.DataFrame) -> Plot:
+def _distances_plot(overview: SpectraSummary, samples: pd.DataFrame) -> Plot:
     """A plot of each scan's distance from the other scans, in the order of the table."""
     rows, remark = _rows_to_draw(overview, np.isfinite(overview.distances[2]))
     data = samples.iloc[rows].assign(distance=overview.distances[2, rows].clip(1e-3))
     caption = f"Each scan's distance from the others, in the table's order. Above the line it is odd.{remark}"
     plot = Plot(_with_tissue(overview, "distances"), _caption(overview, caption), data)
     plot.name_points(data["row"], data["distance"])
-    with drawing(plot, height=3.8) as axes:
+    with draw_plot(plot, height=3.8) as axes:
         odd = overview.odd[rows]
         axes.plot(data["row"][~odd], data["distance"][~odd], "o", color=BLUE, **_marker_style(len(rows)))
         axes.plot(data["row"][odd], data["distance"][odd], "kx")
@@ -300,7 +304,7 @@ def _distances_plot(overview: Overview, samples: pd.DataFrame) -> Plot:
     return plot
 
 
-def _pca_scores_plot(overview: Overview, grouping: Grouping, samples: pd.DataFrame) -> Plot:
+def _pca_scores_plot(overview: SpectraSummary, grouping: Grouping, samples: pd.DataFrame) -> Plot:
     """A scatter plot of the scans on the first two principal components, coloured by group."""
     has_point = overview.scanned.copy()
     has_point[list(overview.faults)] = False
@@ -314,7 +318,7 @@ def _pca_scores_plot(overview: Overview, grouping: Grouping, samples: pd.DataFra
         _with_tissue(overview, "scores"), _caption(overview, caption), samples.iloc[rows].assign(PC1=x, PC2=y)
     )
     plot.name_points(*places)
-    with drawing(plot, height=4) as axes:
+    with draw_plot(plot, height=4) as axes:
         codes = grouping.codes[rows] if grouping.is_coloured else np.zeros(len(rows), int)
         handles = []
         for code in range(len(grouping.names) if grouping.is_coloured else 1):
@@ -328,13 +332,13 @@ def _pca_scores_plot(overview: Overview, grouping: Grouping, samples: pd.DataFra
     return plot
 
 
-def _loadings_plot(overview: Overview) -> Plot:
+def _loadings_plot(overview: SpectraSummary) -> Plot:
     """A plot of the loadings of the first three principal components against wavelength."""
     loadings = overview.loadings.T[:3]
     names = [f"PC{place}" for place in range(1, len(loadings) + 1)]
     caption = _caption(overview, "The bands that make each component of the centred spectra.")
     plot = Plot(_with_tissue(overview, "loadings"), caption, _line_data(overview.bands, loadings, names))
-    with drawing(plot, height=4) as axes:
+    with draw_plot(plot, height=4) as axes:
         _draw_legend(axes, axes.plot(*_lines_with_gaps(overview.bands, loadings), linewidth=1), names)
         axes.axhline(0, color=GREY, linewidth=0.8)
         _label_spectral_axes(axes, overview.bands, "loading")

@@ -5,10 +5,19 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from hsinet.evaluation.comparison import LEVEL
+from hsinet.evaluation.comparison import SIGNIFICANCE_LEVEL
 from hsinet.report.grades import Skill, joint_mark, uses_by_target
-from hsinet.report.page import DETAILED_TARGETS, Page, PageTable, Part, Section, Verdict, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, shortened, shortened_names
+from hsinet.report.page import (
+    DETAILED_TARGETS,
+    Page,
+    PageTable,
+    Part,
+    Section,
+    Verdict,
+    format_value,
+    join_names,
+)
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, draw_plot, shorten_name, shorten_names
 from hsinet.report.training import UNDERFITTED
 
 
@@ -36,15 +45,16 @@ def leaderboard_page(
         "Every model was validated on the same folds. The column inputs names the preprocessing that it used. "
         f"Intervals and tests resample the {groups:,} held-out groups, and never split a group. "
         "Tests are paired, so two models can differ clearly although their intervals overlap. q is the p "
-        f"value adjusted for all pairs of models, and a difference with q above {LEVEL} is within noise. Only a "
-        "model that beats a guess can win against another. Fit time covers all folds, any search and the refit."
+        f"value adjusted for all pairs of models, and a difference with q above {SIGNIFICANCE_LEVEL} is within "
+        "noise. Only a model that beats a guess can win against another. Fit time covers all folds, any search "
+        "and the refit."
     )
     if "within" in board:
         method += " Where a column such as the date explains a target, models are ranked and tested within its values."
-    if underfitted(board).any():
+    if is_underfitted(board).any():
         method += f" {UNDERFITTED} Train it for longer, or try another model.lr."
     smallest_possible_p = 2 / 2 ** min(groups, 20)  # of a sign-flip test
-    if smallest_possible_p > LEVEL:
+    if smallest_possible_p > SIGNIFICANCE_LEVEL:
         method += " With so few groups, no difference can be distinguished from noise."
     sections: list[Section] = []
     for target, rows in list(board.groupby("target", sort=False))[:DETAILED_TARGETS]:
@@ -69,13 +79,13 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
     metrics = " or ".join(map(_metric_name, board["metric"].unique()))
     table = {"target": board["target"]} if board["target"].nunique() > 1 else {}
     table |= {"model": marked_names(board), metrics: board["score"]}
-    table["95% interval"] = (board["lower"].map(cell) + " to " + board["upper"].map(cell)).mask(
-        board["lower"].isna(), "undefined"
-    )
+    table["95% interval"] = (
+        board["lower"].map(format_value) + " to " + board["upper"].map(format_value)
+    ).mask(board["lower"].isna(), "undefined")
     if "within" in board and board["within"].notna().any():
         names = board["within"].dropna().unique()
         header = f"R² within {names[0] if len(names) == 1 else 'batches'}"
-        table[header] = board["r2_within"].map(cell).mask(board["within"].isna(), "")
+        table[header] = board["r2_within"].map(format_value).mask(board["within"].isna(), "")
     for column in board.filter(regex="^vs_"):
         if column not in ("vs_best", "vs_guess") and board[column].equals(board["vs_best"]):
             continue  # the reference is the best
@@ -85,20 +95,20 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
     if blends.any():
         table["made of"] = board["made_of"].fillna("")
         table["RMSE of network alone"] = (
-            board["rmse_alone"].map(cell).where(blends & board["rmse_alone"].notna(), "")
+            board["rmse_alone"].map(format_value).where(blends & board["rmse_alone"].notna(), "")
         )
     table |= {"inputs": board["inputs"], "fit seconds": board["seconds"].map("{:.1f}".format)}
     return pd.DataFrame(table | {"parameters": board["parameters"].map("{:,}".format)})
 
 
-def underfitted(board: pd.DataFrame) -> pd.Series:
+def is_underfitted(board: pd.DataFrame) -> pd.Series:
     """For each row of a leaderboard, whether its model is an underfitted network."""
     return board["underfitted"].eq(True) if "underfitted" in board else pd.Series(False, board.index)
 
 
 def marked_names(board: pd.DataFrame) -> pd.Series:
     """The model names of a leaderboard, with "(underfitted)" added where that applies."""
-    return board["model"].mask(underfitted(board), board["model"] + " (underfitted)")
+    return board["model"].mask(is_underfitted(board), board["model"] + " (underfitted)")
 
 
 def leaderboard_answer(
@@ -128,7 +138,7 @@ def leaderboard_answer(
         (board["vs_best"] == "worse") & board["target"].isin(own["target"][own["rank"] == 1]), "model"
     ]
     tied = [name for name in board["model"].unique() if name not in {best, *beaten}]
-    doubt = f", though it is not shown to beat {listed(tied, most=4)}" if tied else ""
+    doubt = f", though it is not shown to beat {join_names(tied, most=4)}" if tied else ""
     uses = uses_by_target(winners, "the best model")
     return [Verdict(mark, f"Over all targets, {best} comes first{doubt}.", uses), *verdicts]
 
@@ -141,12 +151,12 @@ def _target_verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> 
     best = rows.iloc[0]
     target = skill.held.target
     metric = best["metric"]
-    in_words = "{:.1%}".format if skill.held.classes else cell
+    in_words = "{:.1%}".format if skill.held.classes else format_value
     guess = in_words(skill.held.baseline.scores()[metric])
     score = f"{_metric_name(metric)} {in_words(best['score'])}, against {guess} for a guess"
     if pd.notna(best.get("within")):
         target = f"{target} within the same {best['within']}"
-        score = f"R² {cell(best['r2_within'])} there; with the differences between batches, {score}"
+        score = f"R² {format_value(best['r2_within'])} there; with the differences between batches, {score}"
     if best["vs_guess"] != "better":
         doubt = "no better than a guess" if best["vs_guess"] == "no better" else "within noise of a guess"
         return Verdict(
@@ -154,18 +164,18 @@ def _target_verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> 
             f"For {target}, there is no winner: even the model with the least error, {best['model']}, is {doubt} "
             f"({score}).",
         )
-    words = [f"R² is {cell(best['r2_within'])} there."] if pd.notna(best.get("within")) else []
+    words = [f"R² is {format_value(best['r2_within'])} there."] if pd.notna(best.get("within")) else []
     tied = list(marked_names(rows)[rows["vs_best"] == "within noise"])
     beaten = list(marked_names(rows)[rows["vs_best"] == "worse"])
     if tied:
-        words.append(f"Its lead over {listed(tied)} is within noise.")
+        words.append(f"Its lead over {join_names(tied)} is within noise.")
     if beaten:
-        words.append(f"It is clearly ahead of {listed(beaten)}.")
+        words.append(f"It is clearly ahead of {join_names(beaten)}.")
     if f"vs_{reference}" in rows:
         better = list(rows["model"][rows[f"vs_{reference}"] == "better"])
         if set(better) - {best["model"]}:
-            words.append(f"Clearly better than {reference}: {listed(better)}.")
-    if underfitted(rows).any():
+            words.append(f"Clearly better than {reference}: {join_names(better)}.")
+    if is_underfitted(rows).any():
         words.append("An underfitted network's rank says little about its architecture.")
     decision = f"For {target}, {best['model']} comes first, and is {skill.use_and_error}."
     return Verdict(skill.mark, decision, *words, f"A guess has {_metric_name(metric)} {guess}.", skill.doubt)
@@ -179,7 +189,7 @@ def _scores_plot(rows: pd.DataFrame, guess: float) -> Plot:
         "Scores with 95% intervals. Orange models are clearly behind the best. The dashed line is a guess.",
         data.set_axis(["model", _metric_name(rows["metric"].iloc[0]), "from", "to", "against best"], axis=1),
     )
-    with drawing(plot, max(3.4, 0.25 * len(rows))) as axes:
+    with draw_plot(plot, max(3.4, 0.25 * len(rows))) as axes:
         places = np.arange(len(rows))
         colours = np.where(rows["vs_best"] == "worse", ORANGE, BLUE)
         # The interval's ends are taller than the dot, so that a short one still shows.
@@ -189,7 +199,7 @@ def _scores_plot(rows: pd.DataFrame, guess: float) -> Plot:
         axes.scatter(rows["score"], places, 16, colours)
         plot.name_points(rows["score"], places)
         axes.axvline(guess, color=GREY, linewidth=1, linestyle="--")
-        axes.set_yticks(places, shortened_names(rows["model"], 24))
+        axes.set_yticks(places, shorten_names(rows["model"], 24))
         axes.set(xlabel=_score_axis_label(rows), ylim=(len(rows) - 0.5, -0.5))
     return plot
 
@@ -198,10 +208,10 @@ def _fit_times_plot(rows: pd.DataFrame) -> Plot:
     """A bar chart of each model's fit time in seconds."""
     plot = Plot("fit times", "Each model's fit time, for all targets together.", rows[["model", "seconds"]])
     plot.name_points(rows["seconds"], np.arange(len(rows)))
-    with drawing(plot, max(3.4, 0.25 * len(rows))) as axes:
+    with draw_plot(plot, max(3.4, 0.25 * len(rows))) as axes:
         bars = axes.barh(np.arange(len(rows)), rows["seconds"], 0.6, color=GREY)
-        axes.bar_label(bars, fmt=cell, padding=3)
-        axes.set_yticks(np.arange(len(rows)), shortened_names(rows["model"], 24))
+        axes.bar_label(bars, fmt=format_value, padding=3)
+        axes.set_yticks(np.arange(len(rows)), shorten_names(rows["model"], 24))
         axes.margins(x=0.25)
         axes.set(xlabel="fit time (s)", ylim=(len(rows) - 0.5, -0.5))
     return plot
@@ -218,7 +228,7 @@ def _score_axis_label(rows: pd.DataFrame) -> str:
     """The axis label for one target's rows of the leaderboard, which says whether higher or lower is better."""
     metric, target = rows.iloc[0][["metric", "target"]]
     direction = "higher" if metric == "accuracy" else "lower"
-    return f"{_metric_name(metric)} of {shortened(target, 18)} ({direction} is better)"
+    return f"{_metric_name(metric)} of {shorten_name(target, 18)} ({direction} is better)"
 
 
 def _metric_name(name: str) -> str:

@@ -20,7 +20,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.extraction.batch import Extraction
 from hsinet.extraction.maps import (
     Layers,
@@ -31,8 +31,8 @@ from hsinet.extraction.maps import (
     write_map,
 )
 from hsinet.extraction.table import attribute_notes
-from hsinet.formats.atomic import destination
-from hsinet.formats.cubes.files import check_free, open_cube
+from hsinet.formats.atomic import resolve_output_path
+from hsinet.formats.cubes.files import check_cube_output, open_cube
 from hsinet.formats.scan_files import ScanFiles
 from hsinet.imaging.regions import COLOURS, Segmentation
 from hsinet.imaging.scan import Scan
@@ -89,7 +89,7 @@ def write_maps(
     command = "predict" if model else "extract"
     scans = [name for name in names if extraction.corrections(name).verdict != "rejected"]
     if rejected := [name for name in names if name not in scans]:
-        notes.append(f"Scans that were rejected in review get no map: {some(rejected)}.")
+        notes.append(f"Scans that were rejected in review get no map: {first_few(rejected)}.")
         if not scans:
             raise InputError(notes[-1])
     outs = _map_files(extraction.record.sources, scans, scan_path, out)
@@ -135,7 +135,7 @@ def _map_files(
         )
     files = {name: Path(str(out).replace("{scan}", name)) for name in scans}
     stems = {file.resolve().with_suffix("") for source in sources.values() for file in _cube_files(source)}
-    if taken := [file for file in files.values() if destination(file).with_suffix("") in stems]:
+    if taken := [file for file in files.values() if resolve_output_path(file).with_suffix("") in stems]:
         raise InputError(f"{taken[0]} is part of the scan itself. Choose another --out.")
     return files
 
@@ -182,7 +182,7 @@ def _write_scan_map(
     """
     source = extraction.record.sources[name]
     cubes = [open_cube(file) for file in _cube_files(source) if source.kind == "cube"]
-    check_free(out, overwrite=True, sources=cubes)
+    check_cube_output(out, overwrite=True, sources=cubes)
     output = Output(out, command, overwrite, inputs=[source.file, source.mask])
     scan = extraction.scan(name)
     segmentation = extraction.reader.segment(source, scan, extraction.corrections(name))

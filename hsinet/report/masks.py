@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hsinet.extraction.table import WAITING, Extracted
-from hsinet.formats.atomic import replacing
+from hsinet.formats.atomic import atomic_write
 from hsinet.formats.stored.extract_record import ScanRows, record_folder
-from hsinet.report.page import Mark, Verdict, listed, render
+from hsinet.report.page import Mark, Verdict, join_names, render
 from hsinet.report.plot import data_url
 
 
@@ -58,7 +58,7 @@ def _verdict(tiles: Sequence[Tile], failed: int) -> Verdict:
     waiting = [tile.name for tile in tiles if tile.waits]
     tasks = []
     if waiting:
-        tasks.append(f"review {listed(waiting, most=4)}")
+        tasks.append(f"review {join_names(waiting, most=4)}")
     if failed:
         tasks.append(f"see why {failed:,} {'file is' if failed == 1 else 'files are'} not in it")
     if not tasks:
@@ -91,5 +91,5 @@ def write_contact_sheet(table: Path, scans: Mapping[str, ScanRows], result: Extr
         notes=result.notes,
     )
     result.contact_sheet = record_folder(table) / "masks.html"
-    with replacing(result.contact_sheet) as draft:
+    with atomic_write(result.contact_sheet) as draft:
         draft.write_text(page, encoding="utf-8")

@@ -61,7 +61,7 @@ class Verdict(str):
         return self.mark, self.decision, self.reasons
 
 
-def with_marks(answer: Sequence[str], encoding: str = "utf-8") -> list[str]:
+def terminal_paragraphs(answer: Sequence[str], encoding: str = "utf-8") -> list[str]:
     """The paragraphs of an answer for the terminal, with its mark before each verdict.
 
     If the terminal's ``encoding`` is not Unicode, the mark is written as a word, such as ``[yes]``.
@@ -77,7 +77,7 @@ class PageTable:
     Args:
         frame: All rows, with readable headers. The first column names the rows, and stays in view while scrolling.
         name: A few words that name the downloaded file; by default the section's heading.
-        formats: For some headers, a function that formats the column's values. The default is :func:`cell`.
+        formats: For some headers, a function that formats the column's values. The default is :func:`format_value`.
             The download has the unformatted values.
         filters: The headers of columns that get a drop-down filter, such as the site.
         highlighted: (rows,) True for the rows to highlight, such as the families that are kept.
@@ -97,7 +97,8 @@ class PageTable:
     def rows(self) -> list[tuple[str, ...]]:
         """The formatted cells, as one tuple of texts for each row."""
         columns = [
-            map(self.formats.get(header, cell), values.tolist()) for header, values in self.frame.items()
+            map(self.formats.get(header, format_value), values.tolist())
+            for header, values in self.frame.items()
         ]
         return list(zip(*columns, strict=True))
 
@@ -215,7 +216,7 @@ def _plot_csv_url(plot: Plot) -> str:
     return data_url("text/csv", csv_bytes(data))
 
 
-def listed(names: Sequence[str], most: int | None = None) -> str:
+def join_names(names: Sequence[str], most: int | None = None) -> str:
     """Join names as in a sentence: ``a, b and c``. With more than ``most`` names: ``a, b and 7 more``."""
     if most and len(names) > most:
         names = [*names[: most - 1], f"{len(names) - most + 1:,} more"]
@@ -224,7 +225,7 @@ def listed(names: Sequence[str], most: int | None = None) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
-def cell(value: object) -> str:
+def format_value(value: object) -> str:
     """Format a value for a table or a sentence.
 
     A float gets three significant digits, or no decimals from 100 up. A boolean becomes yes or no, and NaN undefined.
@@ -238,7 +239,7 @@ def cell(value: object) -> str:
     return str(value)
 
 
-def p_value(p: float) -> str:
+def format_p_value(p: float) -> str:
     """Format a p value with three decimals, or as ``< 0.001``."""
     if pd.isna(p):
         return "undefined"

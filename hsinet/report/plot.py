@@ -65,7 +65,7 @@ class Picture:
 
 @dataclass(eq=False)
 class Plot:
-    """A figure with its caption and its data. Draw it with :func:`drawing`.
+    """A figure with its caption and its data. Draw it with :func:`draw_plot`.
 
     Args:
         name: A few words that name its downloaded files, such as ``"lignin observed predicted"``.
@@ -103,7 +103,7 @@ def data_url(media_type: str, content: bytes) -> str:
 
 
 @contextmanager
-def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
+def draw_plot(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
     """A context manager that gives matplotlib axes to draw on, and stores the finished picture in ``plot``.
 
     ``height`` is in inches.
@@ -132,7 +132,7 @@ def drawing(plot: Plot, height: float = 3.4) -> Iterator["Axes"]:
             plot.narrow = _picture(figure, axes)
 
 
-def along_spectrum(name: str, caption: str, bands: "Bands", values: np.ndarray, label: str) -> Plot:
+def spectrum_plot(name: str, caption: str, bands: "Bands", values: np.ndarray, label: str) -> Plot:
     """Plot one value per band against wavelength, with a line for each tissue and gaps where bands are left out.
 
     ``values`` is (bands,), and ``label`` names the y axis.
@@ -144,7 +144,7 @@ def along_spectrum(name: str, caption: str, bands: "Bands", values: np.ndarray, 
         data["tissue"] = [tissue for tissue, part in bands.tissues.items() for _ in bands.wavelengths[part]]
     plot = Plot(name, caption, data)
     plot.name_points(bands.wavelengths, values)
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         for tissue, part in bands.tissues.items():
             nm = bands.wavelengths[part]
             broken = (np.insert(series, bands[part].holes, np.nan) for series in (nm, values[part]))
@@ -258,27 +258,28 @@ def _encode_positions(axes: "Axes", points: np.ndarray) -> bytes:
     return np.nan_to_num(places, nan=_NO_POINT).astype("<u2").tobytes()
 
 
-def shortened(name: str, most: int = 32) -> str:
+def shorten_name(name: str, most: int = 32) -> str:
     """Shorten a long name to ``most`` letters, with … in the middle. A name with wide letters gets half as many."""
     if any(unicodedata.east_asian_width(letter) == "W" for letter in name):
         most = max(4, most // 2)
     return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
 
 
-def shortened_names(names: Iterable[str], most: int) -> list[str]:
+def shorten_names(names: Iterable[str], most: int) -> list[str]:
     """Shorten names for an axis. If two would then be equal, drop the prefix and suffix that all names share.
 
-    >>> shortened_names(["North-2027-a1-heartwood", "North-2027-b2-heartwood"], 12)
+    >>> shorten_names(["North-2027-a1-heartwood", "North-2027-b2-heartwood"], 12)
     ['…a1…', '…b2…']
     """
     names = list(names)
-    short = [shortened(name, most) for name in names]
+    short = [shorten_name(name, most) for name in names]
     if len(set(short)) == len(set(names)):
         return short
     start = _common_prefix_length(names)
     end = _common_prefix_length([name[start:][::-1] for name in names])
     return [
-        "…" * (start > 0) + shortened(name[start : len(name) - end], most) + "…" * (end > 0) for name in names
+        "…" * (start > 0) + shorten_name(name[start : len(name) - end], most) + "…" * (end > 0)
+        for name in names
     ]
 
 

@@ -7,11 +7,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from hsinet.errors import some
+from hsinet.errors import first_few
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.suspects import LAB_VALUE, SCAN, error_limit
 from hsinet.report.page import DETAILED_TARGETS, PageTable, Section
-from hsinet.report.plot import BLUE, GREY, ORANGE, PINK, Plot, drawing, label_points, legend_above, shortened
+from hsinet.report.plot import (
+    BLUE,
+    GREY,
+    ORANGE,
+    PINK,
+    Plot,
+    draw_plot,
+    label_points,
+    legend_above,
+    shorten_name,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +40,7 @@ def suspects_sentence(outliers: pd.DataFrame) -> list[str]:
     for kind, advice in ((LAB_VALUE, "Check the lab value of"), (SCAN, "Check the scan of")):
         ids = outliers.loc[outliers["suspect"] == kind, "id"].unique()
         if len(ids):
-            words.append(f"{advice} {some(ids, most=4)}.")
+            words.append(f"{advice} {first_few(ids, most=4)}.")
     if not words:
         return []
     return [" ".join([*words, "These samples are included in all scores, and outliers.csv lists them."])]
@@ -57,11 +67,11 @@ class Samples:
             (points["observed"], points["predicted"]),
             (points["predicted"] - points["observed"]).abs(),
         )
-        with drawing(plot) as axes:
+        with draw_plot(plot) as axes:
             _draw_points(axes, points["observed"], points["predicted"], points["suspect"])
             axes.axline((held.observed.mean(),) * 2, slope=1, color=GREY, linewidth=1)
-            axes.set_xlabel(f"observed {shortened(held.target, 32)}")
-            axes.set_ylabel(f"predicted {shortened(held.target, 24)}")
+            axes.set_xlabel(f"observed {shorten_name(held.target, 32)}")
+            axes.set_ylabel(f"predicted {shorten_name(held.target, 24)}")
         return plot
 
     def errors_in_order(self, held: HeldOut, half_width: float, level: float) -> Plot:
@@ -79,7 +89,7 @@ class Samples:
             (points["row"], points["error"]),
             points["error"].abs(),
         )
-        with drawing(plot) as axes:
+        with draw_plot(plot) as axes:
             axes.axhspan(-half_width, half_width, color=GREY, alpha=0.15, linewidth=0)
             axes.axhline(0, color=GREY, linewidth=1)
             _draw_points(axes, points["row"], points["error"], points["suspect"])
@@ -159,14 +169,16 @@ class Samples:
         points = frame[["distance", "error_in_sd", "suspect"] if by_error else ["t2", "q", "suspect"]]
         caption = f"Suspects for {target}. The dashed lines are the limits. The numbers refer to the table."
         plot = self._plot_with_names(f"{target} suspects", caption, points, (x, y), size)
-        with drawing(plot) as axes:
+        with draw_plot(plot) as axes:
             _draw_points(axes, x, y, frame["suspect"])
             for height in (-limit, limit) if by_error else (1,):
                 axes.axhline(height, color=GREY, linewidth=0.8, linestyle="--")
             axes.axvline(1, color=GREY, linewidth=0.8, linestyle="--")
             axes.set(xscale="log", yscale="linear" if by_error else "log")
             axes.set_xlabel("distance of the spectrum" if by_error else "T² over its limit")
-            axes.set_ylabel(f"error of {shortened(target, 18)}, in SDs" if by_error else "Q over its limit")
+            axes.set_ylabel(
+                f"error of {shorten_name(target, 18)}, in SDs" if by_error else "Q over its limit"
+            )
             axes.margins(0.1)
             label_points(axes, np.column_stack([x, y]), self._suspect_numbers(frame))
         return plot

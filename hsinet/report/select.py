@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr as normal_cdf
 
-from hsinet.errors import some
+from hsinet.errors import first_few
 from hsinet.formats.tables.labels import as_text
 from hsinet.report.blup import (
     design_sections,
@@ -17,8 +17,17 @@ from hsinet.report.blup import (
     sites_answer,
     spectrum_and_tissue_sections,
 )
-from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, cell, listed, p_value
-from hsinet.report.plot import BLUE, GREY, ORANGE, SKY, Plot, drawing, shortened
+from hsinet.report.page import (
+    Mark,
+    Page,
+    PageTable,
+    Section,
+    Verdict,
+    format_p_value,
+    format_value,
+    join_names,
+)
+from hsinet.report.plot import BLUE, GREY, ORANGE, SKY, Plot, draw_plot, shorten_name
 from hsinet.selection.assumptions import GENETIC_SHARE_OF_PREDICTED
 from hsinet.selection.base_learners import ANCHOR
 from hsinet.selection.findings import Findings
@@ -86,9 +95,9 @@ def selection_answer(findings: Findings) -> list[str]:
             Verdict(
                 Mark.NO,
                 f"The {_candidates_noun(findings)} cannot be ranked, so none is selected.",
-                f"The genetic variance of {some(index_traits)} is estimated as zero: the {words.groups} differ no more "
-                f"than the variation among their {words.records} explains. Measure more {words.records} of each "
-                f"{words.group}, or choose another trait.",
+                f"The genetic variance of {first_few(index_traits)} is estimated as zero: the {words.groups} "
+                f"differ no more than the variation among their {words.records} explains. Measure more "
+                f"{words.records} of each {words.group}, or choose another trait.",
             )
         ]
     paragraphs = [
@@ -103,8 +112,8 @@ def selection_answer(findings: Findings) -> list[str]:
         if findings.lab.settings.traits == "joint":
             consequence = "Such a trait gains only if it has a clear genetic correlation with another trait."
         paragraphs.append(
-            f"The {words.groups} cannot be ranked on {some(index_traits[has_no_variance])} alone, because the genetic "
-            f"variance is estimated as zero. {consequence}"
+            f"The {words.groups} cannot be ranked on {first_few(index_traits[has_no_variance])} alone, because the "
+            f"genetic variance is estimated as zero. {consequence}"
         )
     left_out = [note for note in findings.notes if note.startswith("A trait is left out")]
     paragraphs += [
@@ -166,7 +175,7 @@ def _choice_verdict(findings: Findings) -> Verdict:
     unassayed = list(_candidate_names(kept)[~kept.assayed])
     if unassayed:
         who = (
-            listed(unassayed)
+            join_names(unassayed)
             if len(unassayed) <= _MAX_UNASSAYED_NAMES
             else f"{len(unassayed):,} of those kept"
         )
@@ -179,8 +188,8 @@ def _choice_verdict(findings: Findings) -> Verdict:
     ]
     if len(extrapolated):
         remarks.append(
-            f"The predictions for {some(extrapolated)} are unreliable, because their spectra are unlike those of the "
-            f"{groups} with lab values."
+            f"The predictions for {first_few(extrapolated)} are unreliable, because their spectra are unlike those "
+            f"of the {groups} with lab values."
         )
     ranked_count = ranking["rank"].notna().sum()
     if ranked_count > selectable_count:
@@ -189,7 +198,7 @@ def _choice_verdict(findings: Findings) -> Verdict:
             "candidates."
         )
     if ranked_count < len(ranking):
-        traits = some(findings.components.target)
+        traits = first_few(findings.components.target)
         remarks.append(
             f"{len(ranking) - ranked_count:,} more cannot be ranked: they have no value of {traits}."
         )
@@ -277,10 +286,10 @@ def _list_gains(traits: pd.Series, gains: pd.Series, percents: pd.Series) -> str
         if gain:
             sign = "+" if gain > 0 else ""
             in_percent = "" if np.isnan(percent) else f" ({percent:+z.1f}%)"
-            items.append(f"{trait} {sign}{cell(gain)}{in_percent}")
+            items.append(f"{trait} {sign}{format_value(gain)}{in_percent}")
     if len(items) > _MAX_TRAITS_IN_TEXT:
         items[_MAX_TRAITS_IN_TEXT:] = [f"{len(items) - _MAX_TRAITS_IN_TEXT} more in gain.csv"]
-    return f"{listed(items or ['none'])}."
+    return f"{join_names(items or ['none'])}."
 
 
 def _spectra_text(findings: Findings) -> str:
@@ -297,7 +306,7 @@ def _spectra_text(findings: Findings) -> str:
     )
     if not study.spectra_help:
         size = "is clear, but small" if study.index_p_value < 0.05 else "could be due to chance"
-        return words.reworded(
+        return words.substitute_nouns(
             "Spectra cannot rank families here, as far as this trial can show, so rely on the lab values. The genetic "
             f"correlation between the lab values and their predictions from spectra {size} ({p}). {accuracy} The "
             "ranking gives the spectra only the weight that this accuracy justifies."
@@ -321,7 +330,7 @@ def _spectra_text(findings: Findings) -> str:
             f"In cross-validation, spectra alone found {study.top_fifth_found:.0%} of the families that the lab values "
             "put in the best fifth."
         )
-    return words.reworded(
+    return words.substitute_nouns(
         f"Spectra can rank families here: they predict {predicted} ({p}). {' '.join(sentences)}"
     )
 
@@ -567,8 +576,8 @@ def _genetic_signal_section(findings: Findings) -> Section:
             " The last two columns are correlations that show how well the trees of one block predict their family's "
             "lab values in the other blocks: first from the spectra of these trees, then from their lab values."
         )
-    formats = {"p": p_value, "accuracy": "{:.2f}".format}
-    parts = [trial.words.reworded(text), PageTable(table, "genetic signal", formats)]
+    formats = {"p": format_p_value, "accuracy": "{:.2f}".format}
+    parts = [trial.words.substitute_nouns(text), PageTable(table, "genetic signal", formats)]
     return Section("Do the spectra predict genetic differences?", parts)
 
 
@@ -584,7 +593,7 @@ def _held_out_section(findings: Findings) -> Section:
     table = scores[list(headers)].rename(columns=headers).reset_index(names="trait")
     repeats = len(findings.validation.folds)
     times = "once" if repeats == 1 else f"{repeats} times"
-    text = findings.lab.trial.words.reworded(
+    text = findings.lab.trial.words.substitute_nouns(
         f"Each family was left out of the calibration {times}, and its values were then predicted from its spectra. "
         "The typical error (RMSE) is in the trait's units. R² is 1 for perfect predictions, and 0 for predictions no "
         "better than the mean. “Gain captured” is the gain from selecting by spectra, as a share of the gain from "
@@ -612,11 +621,11 @@ def _held_out_plot(findings: Findings, column: int) -> Plot:
         ),
     )
     plot.name_points(observed, predicted)
-    with drawing(plot, height=3.0) as axes:
+    with draw_plot(plot, height=3.0) as axes:
         mean = np.nanmean(observed)
         axes.axline((mean, mean), slope=1, color=GREY, linewidth=0.8)
         axes.plot(observed, predicted, "o", markersize=5 if len(observed) < 100 else 2.5, alpha=0.8)
-        axes.set(xlabel=f"{shortened(trait)}, from the lab", ylabel="from spectra")
+        axes.set(xlabel=f"{shorten_name(trait)}, from the lab", ylabel="from spectra")
         axes.locator_params(nbins=5)
     return plot
 
@@ -635,7 +644,7 @@ def _models_section(findings: Findings) -> Section:
                 "95% interval": f"{comparison['lower']:.3f} to {comparison['upper']:.3f}"
                 if comparison
                 else "",
-                "p": p_value(comparison["p"]) if comparison else "",
+                "p": format_p_value(comparison["p"]) if comparison else "",
                 "gain captured": index_scores["capture"],
                 "top found": index_scores["overlap"],
             }
@@ -674,7 +683,7 @@ def _auxiliary_section(findings: Findings) -> Section:
         "columns to the spectra. The ranking uses the best set, but only if it lowers the error significantly."
     )
     shown = findings.ablation.set_axis(["inputs", "error", "error lower by", "adjusted p", "used"], axis=1)
-    table = PageTable(shown, formats={"error lower by": "{:.1%}".format, "adjusted p": p_value})
+    table = PageTable(shown, formats={"error lower by": "{:.1%}".format, "adjusted p": format_p_value})
     return Section("Do other measurements help?", [text, table])
 
 

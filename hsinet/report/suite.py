@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from hsinet.evaluation.comparison import LEVEL, AcrossTables
+from hsinet.evaluation.comparison import SIGNIFICANCE_LEVEL, RankComparison
 from hsinet.formats.tables import write_table
-from hsinet.report.leaderboard import underfitted
-from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened_names
+from hsinet.report.leaderboard import is_underfitted
+from hsinet.report.page import Mark, Page, PageTable, Section, Verdict, format_value, join_names
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, draw_plot, legend_above, shorten_names
 from hsinet.report.training import UNDERFITTED
 
 NO_SKILL = ("within noise", "no better")  # in the column vs_guess
@@ -76,7 +76,7 @@ class SuiteReport:
     """The report of a benchmark suite: its opening paragraphs, its figures, its page and its files for a paper."""
 
     tables: "SuiteTables"
-    across: AcrossTables
+    across: RankComparison
 
     def answer(self) -> list[str]:
         """The opening paragraphs: which model is best over all tables, and then the other findings."""
@@ -99,18 +99,16 @@ class SuiteReport:
             return Verdict(Mark.LIMITED, f"{who} has a score for every target, so the models are not ranked.")
         if across.tables == 1:
             return self._verdict_on_one_table(list(ranks.index[ranks == ranks.iloc[0]]))
-        best = (
-            f"The best mean rank is {ranks.iloc[0]:.2f}: {listed(list(ranks.index[ranks == ranks.iloc[0]]))}."
-        )
+        best = f"The best mean rank is {ranks.iloc[0]:.2f}: {join_names(list(ranks.index[ranks == ranks.iloc[0]]))}."
         test = f"Friedman's p = {across.p:.2g}"
         behind = list(ranks.index[ranks - ranks.iloc[0] > across.critical_difference])
-        if across.p > LEVEL or not behind:
+        if across.p > SIGNIFICANCE_LEVEL or not behind:
             decision = f"Over {across.tables} tables, no model is clearly best: no mean rank is clearly behind another."
             return Verdict(Mark.LIMITED, decision, best, f"{test}.")
         tied = [name for name in ranks.index[1:] if name not in behind]
-        others = f", or {listed(tied)} within noise of it" if tied else ": it is clearly best"
+        others = f", or {join_names(tied)} within noise of it" if tied else ": it is clearly best"
         decision = f"Over {across.tables} tables, use {ranks.index[0]}{others}."
-        return Verdict(Mark.YES, decision, best, f"Clearly behind: {listed(behind)} ({test}).")
+        return Verdict(Mark.YES, decision, best, f"Clearly behind: {join_names(behind)} ({test}).")
 
     def _verdict_on_one_table(self, first: list[str]) -> Verdict:
         """Which model to use if the suite has one table, where paired tests against the reference model decide.
@@ -119,7 +117,9 @@ class SuiteReport:
         """
         board, reference = self.tables.board, self.tables.reference
         if len(first) > 1:
-            return Verdict(Mark.LIMITED, f"No model is clearly best: {listed(first)} share the first place.")
+            return Verdict(
+                Mark.LIMITED, f"No model is clearly best: {join_names(first)} share the first place."
+            )
         if first == [reference]:
             rivals = board[board["model"] != reference].groupby("model")["vs_reference"]
             is_clear = all("worse" in set(tests) and "better" not in set(tests) for _, tests in rivals)
@@ -130,7 +130,7 @@ class SuiteReport:
             rival = reference or "the others"
         targets = list(board["target"].unique())
         standing = "least error" if len(targets) == 1 else "best mean rank"
-        lead = f"{first[0]} has the {standing} for {listed(targets, most=4)}"
+        lead = f"{first[0]} has the {standing} for {join_names(targets, most=4)}"
         if is_clear:
             return Verdict(Mark.YES, f"{lead}, and is clearly better than {rival}.")
         return Verdict(Mark.LIMITED, f"{lead}, but is not shown to be better than {rival}.")
@@ -149,7 +149,9 @@ class SuiteReport:
             elif len(tests) == 1:
                 sentences.append(f"{model} is clearly {tests.iloc[0]} than {reference}.")
             else:
-                sentences.append(f"Against {reference}, {model} is {listed(counts)} of {len(tests)} targets.")
+                sentences.append(
+                    f"Against {reference}, {model} is {join_names(counts)} of {len(tests)} targets."
+                )
         return sentences
 
     @cached_property
@@ -164,12 +166,12 @@ class SuiteReport:
         if unpredicted.all() or not unpredicted.any():
             return []
         names = [" ".join(task) for task in unpredicted.index[unpredicted]]
-        return [f"No model clearly beats a guess on {listed(names, most=_MOST_NAMED)}."]
+        return [f"No model clearly beats a guess on {join_names(names, most=_MOST_NAMED)}."]
 
     def _underfit_sentences(self) -> list[str]:
         """A sentence for each network that is underfitted on some targets."""
         board = self.tables.board
-        counts = underfitted(board).groupby(board["model"], sort=False).agg(["sum", "size"])
+        counts = is_underfitted(board).groupby(board["model"], sort=False).agg(["sum", "size"])
         return [
             f"{model} is underfitted on {count} of {total}, so its rank says little about its architecture."
             for model, count, total in counts.itertuples()
@@ -185,7 +187,7 @@ class SuiteReport:
         behind = [" ".join(task) for task in best.index[best > 1]]
         if not behind:
             return ["Each published figure is reached by at least one model."]
-        names = listed(behind) if len(behind) <= _MOST_NAMED else f"{len(behind)} of {len(best)} targets"
+        names = join_names(behind) if len(behind) <= _MOST_NAMED else f"{len(behind)} of {len(best)} targets"
         return [f"Every model is behind the published figure on {names}."]
 
     @cached_property
@@ -214,7 +216,7 @@ class SuiteReport:
             printed=True,
         )
         plot.name_points(board["ratio"], places)
-        with drawing(plot, 1.6 + len(tasks) * (0.2 + 0.05 * len(models))) as axes:
+        with draw_plot(plot, 1.6 + len(tasks) * (0.2 + 0.05 * len(models))) as axes:
             for number, model in enumerate(models):
                 rows = board["model"] == model
                 style = {
@@ -230,13 +232,11 @@ class SuiteReport:
             axes.axvline(1, color=GREY, lw=1)
             axes.set_xscale("log")
             names = board.drop_duplicates(["table", "target"])
-            parts = zip(
-                shortened_names(names["table"], 16), shortened_names(names["target"], 14), strict=True
-            )
+            parts = zip(shorten_names(names["table"], 16), shorten_names(names["target"], 14), strict=True)
             axes.set_yticks(range(len(tasks)), [f"{table}: {target}" for table, target in parts])
             axes.set(xlabel=f"error / error of {tables.reference}", ylim=(len(tasks) - 0.5, -0.5))
             if models:
-                legend_above(axes, axes.containers, shortened_names(models, 18))
+                legend_above(axes, axes.containers, shorten_names(models, 18))
         return plot
 
     def _ranks_plot(self) -> Plot:
@@ -246,17 +246,18 @@ class SuiteReport:
         plot = Plot(
             "ranks figure",
             f"Mean ranks over {self.across.tables} tables (Friedman's p = {self.across.p:.2g}). Each bar is as long as "
-            f"Nemenyi's critical difference, {cell(difference)}: models whose bars do not overlap differ clearly.",
+            f"Nemenyi's critical difference, {format_value(difference)}: models whose bars do not overlap differ "
+            "clearly.",
             ranks.rename_axis("model").reset_index(name="mean rank"),
             printed=True,
         )
-        with drawing(plot, 1.0 + 0.3 * len(ranks)) as axes:
+        with draw_plot(plot, 1.0 + 0.3 * len(ranks)) as axes:
             places = np.arange(len(ranks))
             colours = np.where(ranks - ranks.iloc[0] > difference, ORANGE, BLUE)
             axes.hlines(places, ranks - difference / 2, ranks + difference / 2, colors=list(colours))
             axes.scatter(ranks, places, c=colours)
             plot.name_points(ranks, places)
-            axes.set_yticks(places, shortened_names(ranks.index, 24))
+            axes.set_yticks(places, shorten_names(ranks.index, 24))
             axes.set(xlabel="mean rank (1 is best)", ylim=(len(ranks) - 0.5, -0.5), xticks=places + 1)
         return plot
 
@@ -272,7 +273,7 @@ class SuiteReport:
             "together, and tables.md has the tables in Markdown."
         )
         sections.append(Section("For a paper", [paper]))
-        return Page(f"A comparison of {listed(self.tables.models)}", self.answer(), sections, notes)
+        return Page(f"A comparison of {join_names(self.tables.models)}", self.answer(), sections, notes)
 
     def write_paper(self, folder: Path) -> None:
         """Write the files for a paper: tables as CSV, LaTeX and Markdown, figures as PDF, and ``all.tex``."""
@@ -356,12 +357,12 @@ class SuiteTables:
     @property
     def _daggers(self) -> pd.Series:
         """For each row of the leaderboard, " †" if its network is underfitted, or else an empty text."""
-        return underfitted(self.board).map({True: " †", False: ""})
+        return is_underfitted(self.board).map({True: " †", False: ""})
 
     @property
     def _dagger_note(self) -> list[str]:
         """The footnote that explains †, if any network is underfitted."""
-        return [f"† Underfitted. {UNDERFITTED}"] if underfitted(self.board).any() else []
+        return [f"† Underfitted. {UNDERFITTED}"] if is_underfitted(self.board).any() else []
 
     def _scores(self) -> PaperTable:
         """The table of each model's held-out score for each target."""
@@ -382,7 +383,7 @@ class SuiteTables:
         cells, bold = self._cells_by_model(self.board, text)
         caption = (
             f"Each model's RMSE, or share of wrong classes, divided by that of {self.reference}. ▼ is clearly better "
-            f"and ▲ clearly worse, by a paired test on the held-out groups (q ≤ {LEVEL})."
+            f"and ▲ clearly worse, by a paired test on the held-out groups (q ≤ {SIGNIFICANCE_LEVEL})."
         )
         return PaperTable(
             f"Against {self.reference}",
@@ -432,7 +433,9 @@ class SuiteTables:
         columns = {
             "mean rank": self.ranks["mean_rank"].map(_format_ratio),
             f"RMSE over {self.reference}'s": self.ranks["ratio"].map(_format_ratio),
-            f"q against {self.reference}": self.ranks["q_vs_reference"].map(cell).replace("undefined", _NONE),
+            f"q against {self.reference}": self.ranks["q_vs_reference"]
+            .map(format_value)
+            .replace("undefined", _NONE),
         }
         cells = pd.DataFrame(
             {"model": self.ranks["model"]} | {k: v for k, v in columns.items() if (v != _NONE).any()}

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from hsinet.report.grades import Skill, joint_mark
-from hsinet.report.page import Mark, Page, PageTable, Part, Section, Verdict, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, legend_above, shortened, shortened_names
+from hsinet.report.page import Mark, Page, PageTable, Part, Section, Verdict, join_names
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, draw_plot, legend_above, shorten_name, shorten_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,7 +49,7 @@ def sweep_verdict(trials: pd.DataFrame, winner: str, folds: int, skills: Sequenc
         decision = f"It does not matter which of these {count} you use: all are within noise of the best."
         words = [refitted]
     elif len(tied):
-        others = listed(
+        others = join_names(
             [_as_overrides(values) for values in tied[_swept_keys(trials)].to_dict("records")], most=4
         )
         rest = "the one" if len(tied) == 1 else f"any of the {len(tied):,}"
@@ -93,7 +93,7 @@ def _as_overrides(values: dict[str, Any]) -> str:
     return " ".join(f"{key}={_format_value(value)}" for key, value in values.items() if pd.notna(value))
 
 
-def importance(trials: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
+def setting_importance(trials: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
     """For each swept setting, the share of the variance in the trials' ranks that it explains (adjusted R²).
 
     Ranks are used instead of losses, so that one very bad trial cannot dominate, and a failed trial counts as last.
@@ -120,7 +120,7 @@ def sweep_page(page: Page, trials: pd.DataFrame, choices: pd.DataFrame, loss: st
         loss: The name of the loss by which the trials were ranked.
     """
     keys = _swept_keys(trials)
-    shares = importance(trials, keys)
+    shares = setting_importance(trials, keys)
     mattered: list[Part] = [_effect_plot(trials, key, loss) for key in shares.index[:_MOST_PLOTS]]
     if (trials["best"] | (trials["vs_best"] == "within noise")).all():
         mattered.insert(0, "No setting made a clear difference.")
@@ -195,9 +195,9 @@ def _importance_plot(shares: pd.Series) -> Plot:
     plot = Plot("what mattered", "How much of the trials' order each setting explains on its own.", data)
     places = np.arange(len(shares))
     plot.name_points(100 * shares, places)
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         axes.bar_label(axes.barh(places, 100 * shares, 0.6, color=BLUE), fmt="%.0f", padding=3)
-        axes.set_yticks(places, [shortened(key, 22) for key in shares.index])
+        axes.set_yticks(places, [shorten_name(key, 22) for key in shares.index])
         axes.set(xlabel="variance of ranks explained (%)", xlim=(0, 108), ylim=(len(shares) - 0.5, -0.5))
     return plot
 
@@ -216,7 +216,7 @@ def _effect_plot(trials: pd.DataFrame, key: str, loss: str) -> Plot:
     caption += ". Losses are those of the first round." if "first_round_loss" in trials else "."
     data = trials[[key, *others]].map(_format_value).assign(loss=y, **{"against best": standing})
     plot = Plot(f"loss by {key}", caption, data)
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         if numbers is None:
             x = _draw_levels(axes, trials[key], y.mask(off_scale, np.inf))
         else:
@@ -241,7 +241,7 @@ def _effect_plot(trials: pd.DataFrame, key: str, loss: str) -> Plot:
             axes.set_ylim(min(low, y.min() - margin), max(high, y.min() + margin))
             legend_above(axes, columns=3)
         plot.name_points(x, y.mask(off_scale, axes.get_ylim()[1]))
-        axes.set(xlabel=shortened(key, 36), ylabel=f"{loss}\n(lower is better)")
+        axes.set(xlabel=shorten_name(key, 36), ylabel=f"{loss}\n(lower is better)")
     return plot
 
 
@@ -256,7 +256,7 @@ def _draw_levels(axes: "Axes", values: pd.Series, losses: pd.Series) -> pd.Serie
     medians = losses.groupby(places).median().replace(np.inf, np.nan).dropna()
     axes.hlines(medians, medians.index - 0.3, medians.index + 0.3, color=GREY)
     ticks = range(0, len(names), math.ceil(len(names) / 16))
-    labels = shortened_names((_format_value(names[tick]) for tick in ticks), 20)
+    labels = shorten_names((_format_value(names[tick]) for tick in ticks), 20)
     tilt = 35 if max(map(len, labels)) * len(labels) > 32 else 0
     axes.set_xticks(ticks, labels, rotation=tilt, ha="right" if tilt else "center")
     return places + np.random.default_rng(0).uniform(-0.18, 0.18, len(places))

@@ -15,17 +15,17 @@ from hsinet.evaluation.metrics import class_accuracies
 from hsinet.evaluation.within import Batches
 from hsinet.formats.bands import Bands
 from hsinet.report.grades import NOTHING, Skill, joint_mark, limits_in_words, uses_by_target
-from hsinet.report.page import DETAILED_TARGETS, Mark, Page, Part, Section, Verdict, cell, listed
+from hsinet.report.page import DETAILED_TARGETS, Mark, Page, Part, Section, Verdict, format_value, join_names
 from hsinet.report.plot import (
     BLUE,
     GREY,
     ORANGE,
     Plot,
-    along_spectrum,
-    drawing,
+    draw_plot,
     legend_above,
-    shortened,
-    shortened_names,
+    shorten_name,
+    shorten_names,
+    spectrum_plot,
 )
 from hsinet.report.samples import Samples
 from hsinet.training.recipe import fit_summary
@@ -127,7 +127,9 @@ def underfit_warning(targets: Sequence[str]) -> list[str]:
     """A list with one paragraph that warns that the network is underfitted for these targets. Empty for none."""
     if not targets:
         return []
-    decision = f"The network is underfitted for {listed(targets, most=4)}, so it could reach better scores."
+    decision = (
+        f"The network is underfitted for {join_names(targets, most=4)}, so it could reach better scores."
+    )
     cure = "Train it for longer (model.steps), or try another model.lr."
     return [Verdict(Mark.LIMITED, decision, UNDERFITTED, cure)]
 
@@ -137,7 +139,7 @@ def _target_verdict(skill: Skill, group_column: str | None) -> Verdict:
     target = skill.held.target
     unseen = f"new {group_column} groups" if group_column else "new samples"
     batches = skill.batches.names if skill.batches else []
-    where = f"within the same {listed(batches)}" if batches else f"in {unseen}"
+    where = f"within the same {join_names(batches)}" if batches else f"in {unseen}"
     if skill.vs_guess == "no better":
         decision = f"These spectra do not predict {target} {where}."
     elif skill.vs_guess == "within noise" and skill.mark is Mark.LIMITED:
@@ -168,13 +170,13 @@ def _comparison_with_guess(skill: Skill) -> str:
     if skill.held.classes:
         own = "" if is_score_stated else f"It is right for {scores['accuracy']:.1%} of rows. "
         return (
-            f"{own}Kappa is {cell(scores['kappa'])}, and always naming the most common class is right for "
+            f"{own}Kappa is {format_value(scores['kappa'])}, and always naming the most common class is right for "
             f"{guess['accuracy']:.1%}."
         )
-    own = "" if is_score_stated else f"The typical error (RMSE) is {cell(scores['rmse'])}. "
+    own = "" if is_score_stated else f"The typical error (RMSE) is {format_value(scores['rmse'])}. "
     return (
-        f"{own}Guessing the mean gives an error of {cell(guess['rmse'])}. R² is {cell(scores['r2'])} and RPD "
-        f"{cell(scores['rpd'])}."
+        f"{own}Guessing the mean gives an error of {format_value(guess['rmse'])}. R² is "
+        f"{format_value(scores['r2'])} and RPD {format_value(scores['rpd'])}."
     )
 
 
@@ -188,17 +190,25 @@ def _scores_within_batches(skill: Skill, unseen: str) -> str:
     r2 = skill.judged_scores["r2"]
     of_classes = " of the class probabilities" if skill.held.classes else ""
     there = (
-        "It does not vary there." if np.isnan(r2) else f"There, R²{of_classes} is {cell(r2)} for {unseen}."
+        "It does not vary there."
+        if np.isnan(r2)
+        else f"There, R²{of_classes} is {format_value(r2)} for {unseen}."
     )
-    overall = f"accuracy of {scores['accuracy']:.1%}" if skill.held.classes else f"R² of {cell(scores['r2'])}"
-    alone = listed([f"{name} alone gives R² {skill.batches.alone[name]:.2f}" for name in skill.batches.names])
+    overall = (
+        f"accuracy of {scores['accuracy']:.1%}"
+        if skill.held.classes
+        else f"R² of {format_value(scores['r2'])}"
+    )
+    alone = join_names(
+        [f"{name} alone gives R² {skill.batches.alone[name]:.2f}" for name in skill.batches.names]
+    )
     return f"{there} The overall {overall} also counts the differences between batches: with no spectrum, {alone}."
 
 
 def _error_quantile_sentence(held: HeldOut) -> str:
     """A sentence that gives the 90% quantile of the absolute errors."""
     miss = np.quantile(np.abs(held.predicted - held.observed), 0.9)
-    return f"Nine in ten predictions were within {cell(float(miss))} of the lab value."
+    return f"Nine in ten predictions were within {format_value(float(miss))} of the lab value."
 
 
 def _weakest_class_sentence(held: HeldOut) -> str:
@@ -257,7 +267,9 @@ def _target_section_parts(
             "within a column, observed and predicted values are taken as deviations from the mean of their batch."
         )
         parts.append(_within_table(held, finding.batches))
-    parts += [_class_table(held), confusion(held)] if held.classes else [samples.observed_predicted(held)]
+    parts += (
+        [_class_table(held), confusion_plot(held)] if held.classes else [samples.observed_predicted(held)]
+    )
     if group_column:
         parts.append(_error_by_group_plot(held, group_column, groups[held.rows]))
     parts += _model_parts(finding)
@@ -307,8 +319,8 @@ def _model_parts(finding: Finding) -> list[Part]:
             "The refitted model's coefficients, on the spectra after any scatter correction or derivative."
         )
         slopes = last["coefficients"][finding.column]
-        label = f"{shortened(held.target, _NAME_WIDTH)} per unit of signal"
-        parts.append(along_spectrum(f"{held.target} coefficients", caption, finding.bands, slopes, label))
+        label = f"{shorten_name(held.target, _NAME_WIDTH)} per unit of signal"
+        parts.append(spectrum_plot(f"{held.target} coefficients", caption, finding.bands, slopes, label))
     if finding.importance:
         parts.append(finding.importance)
     return parts
@@ -334,7 +346,8 @@ def _class_table(held: HeldOut) -> pd.DataFrame:
     with np.errstate(invalid="ignore"):
         f1 = 2 * matrix.diagonal() / (matrix.sum(0) + matrix.sum(1))
     accuracies = [
-        f"{cell(mean)} ± {cell(sd)}" for mean, sd in zip(class_accuracies(matrix), sds, strict=True)
+        f"{format_value(mean)} ± {format_value(sd)}"
+        for mean, sd in zip(class_accuracies(matrix), sds, strict=True)
     ]
     return pd.DataFrame(
         {
@@ -360,7 +373,7 @@ def _within_table(held: HeldOut, batches: Batches) -> pd.DataFrame:
     )
 
 
-def confusion(held: HeldOut) -> Plot:
+def confusion_plot(held: HeldOut) -> Plot:
     """The plot of the confusion matrix of one target's held-out predictions."""
     matrix = held.confusion()
     count = len(matrix)
@@ -377,11 +390,11 @@ def confusion(held: HeldOut) -> Plot:
     caption = "Confusion matrix of held-out rows, shaded by the share of each observed class."
     plot = Plot(f"{held.target} confusion", caption, pd.DataFrame(cells), wide=count > 8)
     plot.name_points(predicted, observed)
-    with drawing(plot, 7 if plot.wide else 3.4) as axes:
+    with draw_plot(plot, 7 if plot.wide else 3.4) as axes:
         edges = np.arange(count + 1) - 0.5
         axes.pcolormesh(edges, edges, shares, cmap="Blues", vmin=0, vmax=1, rasterized=count > 35)
         ticks = range(0, count, math.ceil(count / 35))
-        names = shortened_names(classes[ticks], _NAME_WIDTH)
+        names = shorten_names(classes[ticks], _NAME_WIDTH)
         axes.set_xticks(ticks, names, rotation=90 if plot.wide else 40, ha="right", rotation_mode="anchor")
         axes.set_yticks(ticks, names)
         axes.set(xlabel="predicted", ylabel="observed", ylim=(count - 0.5, -0.5))
@@ -415,17 +428,17 @@ def _error_by_group_plot(held: HeldOut, column: str, groups: np.ndarray) -> Plot
         f"{held.target} error by {column}", caption, errors.reset_index(names=column, allow_duplicates=True)
     )
     plot.name_points(errors["model"], places + 1)
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         size = 4 if len(errors) < 100 else 2
         axes.plot(errors["a guess"], places + 1, "D", color=ORANGE, markersize=size - 0.5, label="a guess")
         axes.plot(errors["model"], places + 1, "o", color=BLUE, markersize=size + 1, label="model")
         if len(errors) <= _MOST_LABELS:
-            axes.set_yticks(places + 1, shortened_names(errors.index, _NAME_WIDTH), fontsize=8)
+            axes.set_yticks(places + 1, shorten_names(errors.index, _NAME_WIDTH), fontsize=8)
         else:
-            axes.set_ylabel(f"{shortened(column, _NAME_WIDTH)}, by its error")
+            axes.set_ylabel(f"{shorten_name(column, _NAME_WIDTH)}, by its error")
         axes.axvline(median, color=GREY, linewidth=1)
         axes.set_xlabel(
-            "rows in the wrong class (%)" if held.classes else f"RMSE of {shortened(held.target, 24)}"
+            "rows in the wrong class (%)" if held.classes else f"RMSE of {shorten_name(held.target, 24)}"
         )
         legend_above(axes)
     return plot
@@ -444,13 +457,13 @@ def _error_by_components_plot(held: HeldOut, errors: np.ndarray, chosen: int) ->
         pd.DataFrame({"components": counts, "RMSE": errors[-1]} | folds),
     )
     plot.name_points(counts, errors[-1])
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         axes.plot(counts, errors[:-1][:_MOST_CURVES].T, color=GREY, alpha=0.4, linewidth=1)
         axes.plot(counts, errors[-1], "o-", color=BLUE, markevery=[chosen - 1])
         axes.locator_params("x", integer=True)
         axes.set(
             xlabel="PLS components",
-            ylabel=f"RMSE of {'class scores' if held.classes else shortened(held.target, _NAME_WIDTH)}",
+            ylabel=f"RMSE of {'class scores' if held.classes else shorten_name(held.target, _NAME_WIDTH)}",
         )
     return plot
 
@@ -472,7 +485,7 @@ def _learning_curves_plot(target: str, losses: Sequence[np.ndarray], kept: int) 
     caption = f"Learning curves of the folds (faint) and of the refit, which keeps epoch {kept}."
     plot = Plot(f"{target} learning curves", caption, data)
     plot.name_points(data["epoch"], data["loss"])
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         for (fit, name), curve in data.groupby(["fit", "on"], sort=False):
             style = {"label": name} if fit == "refit" else {"alpha": 0.2, "linewidth": 0.8}
             axes.plot(curve["epoch"], curve["loss"], color=BLUE if name == "training" else ORANGE, **style)

@@ -6,17 +6,27 @@ import numpy as np
 import pandas as pd
 
 from hsinet.calibration.transfer import TargetOutcome
-from hsinet.errors import some
+from hsinet.errors import first_few
 from hsinet.report.grades import (
-    by_outcome,
+    error_phrase,
     grade_of,
     joint_mark,
     limits_in_words,
+    outcome_sentence,
     short_error,
-    with_error,
 )
-from hsinet.report.page import DETAILED_TARGETS, Mark, Page, PageTable, Part, Section, Verdict, cell, listed
-from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, drawing, label_points, legend_above, shortened
+from hsinet.report.page import (
+    DETAILED_TARGETS,
+    Mark,
+    Page,
+    PageTable,
+    Part,
+    Section,
+    Verdict,
+    format_value,
+    join_names,
+)
+from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, draw_plot, label_points, legend_above, shorten_name
 
 _MOST_LABELS = 10  # of suspect standards, in a plot
 _METHOD_IN_WORDS = {
@@ -48,7 +58,7 @@ def transfer_answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: boo
                 f"the model on the new instrument is {_mark_and_grade(outcome, paired)[1]}"
             )
         mark = joint_mark([verdict.mark for verdict in verdicts.values()])
-        answer.insert(0, Verdict(mark, by_outcome(uses)))
+        answer.insert(0, Verdict(mark, outcome_sentence(uses)))
     following = "Check it with hsinet validate, on assayed samples that were not among the standards."
     return [*answer, f"The model is for the new instrument. {following}"]
 
@@ -97,10 +107,14 @@ def _target_verdict(outcome: TargetOutcome, paired: bool, forced: bool) -> Verdi
     """The paragraph on one target: the expected error, the correction used, and how well the standards agree."""
     scores = expected_scores(outcome, paired)
     mark, use = _mark_and_grade(outcome, paired)
-    error = f", {with_error(scores, 'about ')}" if scores else ""
+    error = f", {error_phrase(scores, 'about ')}" if scores else ""
     decision = f"For {outcome.target} on the new instrument, this model is {use}{error}."
     if scores:
-        basis = f"kappa {cell(scores['kappa'])}" if outcome.classes else f"RPD {cell(scores['rpd'])}"
+        basis = (
+            f"kappa {format_value(scores['kappa'])}"
+            if outcome.classes
+            else f"RPD {format_value(scores['rpd'])}"
+        )
         words = [f"That is for samples that vary as the standards do ({basis})."]
     elif np.isnan(outcome.accuracy):
         words = ["The model does not record its accuracy: see the report of its training."]
@@ -124,15 +138,15 @@ def _target_verdict(outcome: TargetOutcome, paired: bool, forced: bool) -> Verdi
         )
     else:
         reference = "the old instrument's predictions" if paired else "the lab values"
-        before = f", against {cell(outcome.error('none'))} uncorrected" if changed else ""
+        before = f", against {format_value(outcome.error('none'))} uncorrected" if changed else ""
         old, new = outcome.margins
         words.append(
-            f"The {standards} differ from {reference} by {cell(outcome.error(method))} (RMSE){before}."
+            f"The {standards} differ from {reference} by {format_value(outcome.error(method))} (RMSE){before}."
         )
-        words.append(f"The 90% interval is now ±{cell(new)}; it was ±{cell(old)}.")
+        words.append(f"The 90% interval is now ±{format_value(new)}; it was ±{format_value(old)}.")
     if outcome.suspects:
         words.append(
-            f"Check the labels and scans of {some(outcome.suspects)}, which are far from the other standards."
+            f"Check the labels and scans of {first_few(outcome.suspects)}, which are far from the other standards."
         )
     return Verdict(mark, decision, *words)
 
@@ -167,7 +181,9 @@ def transfer_page(
         Section("The methods tried", [judged, methods_table(outcomes), meanings]),
         Section("The standards", [*standards, limits]),
     ]
-    title = f"Transfer of {listed([outcome.target for outcome in outcomes], most=4)} to another instrument"
+    title = (
+        f"Transfer of {join_names([outcome.target for outcome in outcomes], most=4)} to another instrument"
+    )
     return Page(title, transfer_answer(outcomes, paired, forced), sections, notes)
 
 
@@ -204,15 +220,15 @@ def _agreement_plot(outcome: TargetOutcome, reference: str) -> Plot:
     caption = f"{outcome.target}: a point for each scan. On the line, it agrees with {reference}."
     plot = Plot(f"{outcome.target} standards", caption, data)
     plot.name_points(data["reference"], data["prediction"])
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         axes.axline((x.mean(), x.mean()), slope=1, color=GREY, linewidth=1)
         axes.scatter(x, outcome.left_out["none"], 22, "none", edgecolors=ORANGE, label="uncorrected")
         if outcome.method != "none":
             axes.scatter(x, corrected, 22, BLUE, label=f"{outcome.method}, left out")
-        axes.set_xlabel(f"{shortened(outcome.target, 18)}: {reference.removeprefix('the ')}")
+        axes.set_xlabel(f"{shorten_name(outcome.target, 18)}: {reference.removeprefix('the ')}")
         axes.set_ylabel("new instrument's prediction")
         suspects = np.flatnonzero(np.isin(outcome.names, outcome.suspects))[:_MOST_LABELS]
-        labels = {int(row): shortened(outcome.names[row], 12) for row in suspects}
+        labels = {int(row): shorten_name(outcome.names[row], 12) for row in suspects}
         label_points(axes, np.column_stack([x, corrected]), labels)
         legend_above(axes)
     return plot

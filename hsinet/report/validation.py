@@ -7,16 +7,26 @@ import pandas as pd
 
 from hsinet.calibration.external import (
     BIAS_LIMIT,
-    COVERAGE_SLACK,
+    COVERAGE_TOLERANCE,
     ENOUGH_SAMPLES,
     SEP_LIMIT,
-    SLOPE_GAIN,
-    Check,
-    other_unit,
+    SLOPE_LIMIT,
+    TargetValidation,
+    describe_unit_factor,
 )
 from hsinet.report import training
-from hsinet.report.grades import Skill, by_outcome, joint_mark, limits_in_words
-from hsinet.report.page import DETAILED_TARGETS, Mark, Page, Part, Section, Verdict, cell, listed, p_value
+from hsinet.report.grades import Skill, joint_mark, limits_in_words, outcome_sentence
+from hsinet.report.page import (
+    DETAILED_TARGETS,
+    Mark,
+    Page,
+    Part,
+    Section,
+    Verdict,
+    format_p_value,
+    format_value,
+    join_names,
+)
 from hsinet.report.samples import Samples
 from hsinet.report.training import score_name
 
@@ -30,7 +40,7 @@ _SHOWN = ("bias", "slope", "sep", "rpd", "rpiq", "coverage")
 
 
 def validation_page(
-    model: str, checks: Sequence[Check], answer: list[str], samples: Samples, notes: Sequence[str]
+    model: str, checks: Sequence[TargetValidation], answer: list[str], samples: Samples, notes: Sequence[str]
 ) -> Page:
     """The report of ``validate``: a summary table, the tests and plots for each target, and the suspect samples."""
     method = (
@@ -56,7 +66,7 @@ def validation_page(
     )
 
 
-def summary_table(checks: Sequence[Check]) -> pd.DataFrame:
+def summary_table(checks: Sequence[TargetValidation]) -> pd.DataFrame:
     """A table with a row for each target: whether the calibration holds, and the main scores."""
     rows = []
     for check in checks:
@@ -74,7 +84,7 @@ def summary_table(checks: Sequence[Check]) -> pd.DataFrame:
     return pd.DataFrame(rows).astype(object).fillna("")
 
 
-def validation_answer(checks: Sequence[Check]) -> list[str]:
+def validation_answer(checks: Sequence[TargetValidation]) -> list[str]:
     """The opening paragraphs of the report of ``validate``, which say whether the calibration still holds.
 
     Each target gets a verdict. If there are several targets, a summary of all comes first.
@@ -83,13 +93,13 @@ def validation_answer(checks: Sequence[Check]) -> list[str]:
     if len(checks) == 1:
         return [*verdicts]
     worst_first = sorted(checks, key=lambda check: [False, None, True].index(check.holds))
-    outcomes = by_outcome({check.held.target: _OUTCOMES[check.holds] for check in worst_first})
+    outcomes = outcome_sentence({check.held.target: _OUTCOMES[check.holds] for check in worst_first})
     marks = [verdict.mark for verdict in verdicts]
     mark = Mark.NO if Mark.NO in marks else joint_mark(marks)
     return [Verdict(mark, outcomes), *verdicts]
 
 
-def _target_verdict(check: Check) -> Verdict:
+def _target_verdict(check: TargetValidation) -> Verdict:
     """The paragraph on one target: whether the calibration holds, its grade, and what to do if it fails."""
     target = check.held.target
     figures = check.figures
@@ -99,8 +109,8 @@ def _target_verdict(check: Check) -> Verdict:
         expected = "" if np.isnan(check.expected) else f", where {check.expected:.1%} was expected"
         found = f"On {count:,} rows it is right for {figures['accuracy']:.1%}{expected}."
     else:
-        expected = f", where {cell(check.expected)} was expected"
-        found = f"On {count:,} rows its error (RMSEP) is {cell(figures['rmse'])}{expected}."
+        expected = f", where {format_value(check.expected)} was expected"
+        found = f"On {count:,} rows its error (RMSEP) is {format_value(figures['rmse'])}{expected}."
     if check.holds and not np.ptp(check.held.observed):
         mark = Mark.LIMITED
         decision = f"The calibration for {target} still holds, but these samples all have the same lab value."
@@ -118,7 +128,7 @@ def _target_verdict(check: Check) -> Verdict:
         words = [found, _why_unclear(check)]
     else:
         mark = Mark.NO
-        faults = listed([_describe_failure(check, name) for name in check.faults])
+        faults = join_names([_describe_failure(check, name) for name in check.faults])
         decision = f"The calibration for {target} no longer holds: {faults}."
         words = [found, _advice(check)]
     if check.training_rows:
@@ -131,7 +141,7 @@ def _target_verdict(check: Check) -> Verdict:
     return Verdict(mark, decision, *words)
 
 
-def shifted_spectra(checks: Sequence[Check]) -> list[str]:
+def shifted_spectra_warning(checks: Sequence[TargetValidation]) -> list[str]:
     """A list with one paragraph of advice if many spectra are unlike the training spectra. Otherwise empty."""
     shares = [check.figures["outside"] for check in checks if check.shifted]
     if not shares:
@@ -142,26 +152,26 @@ def shifted_spectra(checks: Sequence[Check]) -> list[str]:
     ]
 
 
-def _describe_failure(check: Check, name: str) -> str:
+def _describe_failure(check: TargetValidation, name: str) -> str:
     """A clause that says in plain words how the calibration fails the test ``name``, such as "bias"."""
     value = check.figures[name]
     return {
-        "bias": f"it reads {cell(abs(value))} too {'high' if value > 0 else 'low'}",
-        "slope": f"it {'understates' if value > 1 else 'overstates'} differences (slope {cell(value)})",
-        "sep": f"its scatter has grown (SEP {cell(value)})",
+        "bias": f"it reads {format_value(abs(value))} too {'high' if value > 0 else 'low'}",
+        "slope": f"it {'understates' if value > 1 else 'overstates'} differences (slope {format_value(value)})",
+        "sep": f"its scatter has grown (SEP {format_value(value)})",
         "coverage": f"its {check.level:.0%} intervals cover {value:.0%}",
         "accuracy": "it names the wrong class more often",
     }[name]
 
 
-def _why_unclear(check: Check) -> str:
+def _why_unclear(check: TargetValidation) -> str:
     """A sentence that says why the check cannot decide whether the calibration holds."""
     if np.isnan(check.expected):
         return "This model does not record its accuracy: compare with the report of its training."
     if check.beyond_limits:
-        signs = listed([_describe_failure(check, name) for name in check.beyond_limits])
+        signs = join_names([_describe_failure(check, name) for name in check.beyond_limits])
         return f"{signs[0].upper()}{signs[1:]}, but that may be chance. Assay more samples."
-    if check.flattered:
+    if check.has_many_rescans:
         return "No test fails, but only samples that are new to the model can confirm the calibration."
     return (
         f"No test fails, but a decision needs {ENOUGH_SAMPLES} unrelated samples or groups, and this table has "
@@ -169,18 +179,18 @@ def _why_unclear(check: Check) -> str:
     )
 
 
-def _advice(check: Check) -> str:
+def _advice(check: TargetValidation) -> str:
     """What the user should do about a calibration that failed its check. The simplest likely cure is given."""
     doubtful = np.count_nonzero(check.diagnosis["suspect"] != "")
     if 0 < doubtful <= len(check.held.rows) / 5 and not check.without_suspects().faults:
         return "Check the suspect samples first: without them, no test fails."
     if check.unit_factor:
-        return f"The lab values {other_unit(check.unit_factor)}, and check again."
+        return f"The lab values {describe_unit_factor(check.unit_factor)}, and check again."
     has_bias_or_slope = bool({"bias", "slope"} & set(check.beyond_limits))
-    if has_bias_or_slope and check.sep_on_line <= SEP_LIMIT * check.expected:
+    if has_bias_or_slope and check.sep_after_correction <= SEP_LIMIT * check.expected:
         return (
             "Unless the lab's method has changed, correct it: run hsinet transfer with this table as --new, "
-            f"which should bring the error to about {cell(check.sep_on_line)}."
+            f"which should bring the error to about {format_value(check.sep_after_correction)}."
         )
     not_enough = "A correction of bias and slope is not enough. " if has_bias_or_slope else ""
     if check.shifted:
@@ -197,22 +207,31 @@ def _advice(check: Check) -> str:
     return f"{not_enough}Add these samples to the training table and train again; hsinet sample picks more to assay."
 
 
-def _target_section_parts(check: Check, samples: Samples) -> list[Part]:
+def _target_section_parts(check: TargetValidation, samples: Samples) -> list[Part]:
     """The tables and plots of one target's section: each test with its limit, and the plots of errors."""
     held = check.held
     figures = check.figures
     if held.classes:
         shown = ("accuracy", "kappa", "macro_f1", "balanced_accuracy")
-        return [pd.DataFrame([{score_name(key): figures[key] for key in shown}]), training.confusion(held)]
+        return [
+            pd.DataFrame([{score_name(key): figures[key] for key in shown}]),
+            training.confusion_plot(held),
+        ]
     limits = {
-        "bias": f"±{cell(BIAS_LIMIT * check.expected)}",
-        "slope": f"{SLOPE_GAIN:.0%} of SEP",
-        "sep": cell(SEP_LIMIT * check.expected),
-        "coverage": f"{check.level - COVERAGE_SLACK:.2f}",
+        "bias": f"±{format_value(BIAS_LIMIT * check.expected)}",
+        "slope": f"{SLOPE_LIMIT:.0%} of SEP",
+        "sep": format_value(SEP_LIMIT * check.expected),
+        "coverage": f"{check.level - COVERAGE_TOLERANCE:.2f}",
     }
     outcomes = dict.fromkeys(check.beyond_limits, "unclear") | dict.fromkeys(check.faults, "fails")
     tests = [
-        [score_name(key), outcomes.get(key, "passes"), figures[key], p_value(figures[f"{key}_p"]), limit]
+        [
+            score_name(key),
+            outcomes.get(key, "passes"),
+            figures[key],
+            format_p_value(figures[f"{key}_p"]),
+            limit,
+        ]
         for key, limit in limits.items()
     ]
     return [

@@ -14,9 +14,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from hsinet.building import PLAIN_TYPES, dotted, own_code
+from hsinet.building import PLAIN_TYPES, flatten_config, user_python_files
 from hsinet.formats.atomic import checksum
-from hsinet.formats.cubes.files import DATA_SUFFIXES, header_of
+from hsinet.formats.cubes.files import DATA_SUFFIXES, find_header
 from hsinet.runs.replacing import PROVENANCE
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -84,7 +84,7 @@ class Call:
 
     def _code_checksums(self, config: Mapping[str, Any]) -> dict[str, str]:
         """Return the checksums of the user's configs and Python code, by names that do not depend on their location."""
-        targets = [str(value) for key, value in dotted(config) if key.endswith("_target_")]
+        targets = [str(value) for key, value in flatten_config(config) if key.endswith("_target_")]
         files = _imported_code(targets, self.arguments.get("config_dir"))
         checksums = {name: checksum(file) for name, file in files.items()} | dict(self.config_checksums)
         models = self.arguments.get("model")
@@ -184,7 +184,7 @@ def possible_input_paths(name: str, run: Path, call: Mapping[str, Any]) -> list[
 
 def _header_and_data(file: Path) -> list[Path]:
     """Return the header and data files of an ENVI cube or library, given either. Empty for any other file."""
-    header = header_of(file) if file.is_file() else None
+    header = find_header(file) if file.is_file() else None
     if header is None:
         return []
     suffixes = dict.fromkeys([*DATA_SUFFIXES, *map(str.upper, DATA_SUFFIXES)])
@@ -212,7 +212,7 @@ def _config_checksums(config_dir: Path | str | None) -> dict[str, str]:
         return {}
     root = Path(config_dir)
     configs = [file for pattern in ("*.yaml", "*/*.yaml", "*/*/*.yaml") for file in root.glob(pattern)]
-    files = [*own_code(root), *(file for file in configs if not file.with_name(PROVENANCE).exists())]
+    files = [*user_python_files(root), *(file for file in configs if not file.with_name(PROVENANCE).exists())]
     return {file.relative_to(root).as_posix(): checksum(file) for file in files if file.is_file()}
 
 

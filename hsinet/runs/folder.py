@@ -17,7 +17,13 @@ import pandas as pd
 import yaml
 
 from hsinet.errors import InputError
-from hsinet.formats.atomic import checksum, claim, destination, flush, naming
+from hsinet.formats.atomic import (
+    checksum,
+    flush_to_disk,
+    lock_output,
+    name_file_in_disk_errors,
+    resolve_output_path,
+)
 from hsinet.formats.tables import read_table, write_table
 from hsinet.runs.call import CURRENT_CALL
 from hsinet.runs.replacing import (
@@ -98,7 +104,7 @@ class RunFolder:
         provenance["files"] = {name: checksum(file) for name, file in files.items()}
         self.write_json(PROVENANCE, provenance)
         for file in (*files.values(), self.path / PROVENANCE):
-            flush(file)
+            flush_to_disk(file)
 
 
 @contextmanager
@@ -111,12 +117,12 @@ def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunF
     if out is None:
         yield None
         return
-    target = destination(out)
+    target = resolve_output_path(out)
     if Path.cwd().is_relative_to(target):
         raise InputError(f"--out {out} holds the current folder. Name a new folder for the run.")
     target.parent.mkdir(parents=True, exist_ok=True)
     draft, old = (target.with_name(f".{target.name}.{role}") for role in ("partial", "replaced"))
-    with naming(out), claim(target):
+    with name_file_in_disk_errors(out), lock_output(target):
         _finish_replacing(old, target)  # an earlier process may have been killed while it replaced a run
         check_run_replaceable(target, out, overwrite)
         shutil.rmtree(draft, ignore_errors=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 from hsinet.building import register_target, split_partial
 from hsinet.errors import InputError
-from hsinet.formats.stored.saved_model import damaged
-from hsinet.formats.stored.settings import CLASS, Settings, rewritten
+from hsinet.formats.stored.saved_model import damaged_model_error
+from hsinet.formats.stored.settings import CLASS, Settings, map_settings
 from hsinet.inference.checkpoint import read_saved_model
 from hsinet.inference.saving import load_predictor
 from hsinet.inference.spec import MODEL_KINDS
@@ -38,7 +38,7 @@ def load(
     saved = read_saved_model(Path(run))
     if model is not None:
         saved = replace(saved, description=_substitute_class(saved.description, model))
-    kinds = MODEL_KINDS.trusting(config_dir)
+    kinds = MODEL_KINDS.with_user_classes(config_dir)
     try:
         kind = saved.description["kind"]
         if kind == "predictor":
@@ -51,7 +51,7 @@ def load(
     except InputError:
         raise
     except Exception as error:
-        raise damaged(Path(run), error) from error
+        raise damaged_model_error(Path(run), error) from error
 
 
 def _substitute_class(description: Mapping[str, Any], model: Callable[..., Any]) -> Settings:
@@ -65,7 +65,7 @@ def _substitute_class(description: Mapping[str, Any], model: Callable[..., Any])
         found.append(settings)
         return settings | {CLASS: path}
 
-    rebuilt: Settings = rewritten(description, substitute)
+    rebuilt: Settings = map_settings(description, substitute)
     if not found:
         raise InputError(f"This run was not trained with a class called {path.rpartition('.')[2]}.")
     return rebuilt

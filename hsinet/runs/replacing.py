@@ -18,8 +18,16 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from hsinet.errors import InputError, some
-from hsinet.formats.atomic import checksum, claim, destination, flush, kept_name, naming, replacing
+from hsinet.errors import InputError, first_few
+from hsinet.formats.atomic import (
+    atomic_write,
+    checksum,
+    flush_to_disk,
+    lock_output,
+    name_file_in_disk_errors,
+    resolve_output_path,
+    unused_backup_name,
+)
 from hsinet.formats.stored.extract_record import Record, record_file, write_record
 from hsinet.progress import log
 
@@ -74,7 +82,7 @@ class Output:
         self._overwrite = overwrite
         self._inputs = [Path(file) for file in inputs if isinstance(file, str | Path) and Path(file).exists()]
         self._receipt = self.path.parent / f".{self.path.name}.hsinet"
-        destination(out)
+        resolve_output_path(out)
         self.check([self.path])
 
     def check(self, files: Iterable[Path]) -> None:
@@ -96,7 +104,7 @@ class Output:
         """Yield a draft path in a hidden folder. If the block succeeds, that folder's files move to the output's."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         drafts = self.path.with_name(f".{self.path.name}.partial")
-        with naming(self.path), self._claim():
+        with name_file_in_disk_errors(self.path), self._claim():
             shutil.rmtree(drafts, ignore_errors=True)
             drafts.mkdir()
             try:
@@ -108,7 +116,7 @@ class Output:
     def _publish(self, drafts: list[Path]) -> None:
         """Move finished drafts into the output's folder, and record their checksums in the receipt."""
         for draft in drafts:
-            flush(draft)
+            flush_to_disk(draft)
         old = self._read_checksums()
         new = {draft.name: [checksum(draft)] for draft in drafts}
         self.check(self.path.with_name(name) for name in new)  # they may have been edited meanwhile
@@ -131,12 +139,12 @@ class Output:
     def _write_checksums(self, files: dict[str, list[str]]) -> None:
         """Write the receipt: a hidden JSON file with the accepted checksums of each output file."""
         receipt = {"format_version": RECEIPT_VERSION, "command": self._command, "files": files}
-        with replacing(self._receipt) as draft:
+        with atomic_write(self._receipt) as draft:
             draft.write_text(json.dumps(receipt, indent=1) + "\n", encoding="utf-8")
 
     def _claim(self) -> AbstractContextManager[None]:
         """Return the lock that keeps other processes from writing this output."""
-        return claim(self.path)
+        return lock_output(self.path)
 
     def _refusal(self, file: Path, was_recorded: bool) -> InputError:
         """Return the error for a file that may not be replaced. ``was_recorded`` says that the receipt lists it."""
@@ -160,7 +168,7 @@ class Output:
 class ExtractOutput(Output):
     """The output table of ``extract``. Its checksums are kept in its ``record`` instead of in a receipt.
 
-    The caller holds the table's lock (:func:`~hsinet.formats.atomic.claim`) for as long as it works on the scans.
+    The caller holds the table's lock (:func:`~hsinet.formats.atomic.lock_output`) for as long as it works on the scans.
     """
 
     def __init__(
@@ -246,7 +254,7 @@ def replace_run(earlier: Path, run: Path) -> None:
     kept = [file.relative_to(run).as_posix() for file in _move_into(earlier, run)]
     if kept:
         log.warning(
-            f"Files in {run} that you may have made or edited are kept under new names: {some(kept)}."
+            f"Files in {run} that you may have made or edited are kept under new names: {first_few(kept)}."
         )
 
 
@@ -322,6 +330,6 @@ def _move_into(folder: Path, destination: Path) -> list[Path]:
         elif not linked and entry.is_file() and place.is_file() and checksum(entry) == checksum(place):
             entry.unlink()
         else:
-            renamed.append(entry.rename(kept_name(place)))
+            renamed.append(entry.rename(unused_backup_name(place)))
     folder.rmdir()
     return renamed

@@ -89,7 +89,7 @@ def _read_training_rows(run: Any, model: Predictor, training: Source | None) -> 
     return trainer, data.study
 
 
-def with_records(run: Any, model: Predictor) -> Predictor:
+def add_training_records(run: Any, model: Predictor) -> Predictor:
     """Return the model with a record of its training rows in each of its parts.
 
     A model of hsinet 0.1 has no record. It gets a partial one, with the ids and lab values in its run's
@@ -105,7 +105,7 @@ def with_records(run: Any, model: Predictor) -> Predictor:
     if folder and (folder / "predictions.csv").is_file():
         for target, rows in _read_scored_rows(folder, numeric).items():
             assays.append(assay_digests(target, rows.ids, rows.numbers("observed")))
-    record = TrainingRecord.of_assays(np.concatenate(assays))
+    record = TrainingRecord.from_assays(np.concatenate(assays))
     return replace(model, parts=[replace(part, record=part.record or record) for part in model.parts])
 
 
@@ -160,7 +160,7 @@ def _read_config(file: Path) -> tuple[TrainerSettings, dict[str, Any]]:
             "tissues": config["data"].get("tissues"),
             "outliers": config.get("outliers", "keep"),
         }
-        return TrainerSettings.of(config["trainer"]), arguments
+        return TrainerSettings.from_config(config["trainer"]), arguments
 
 
 def _find_unchanged_input(name: str, digest: str, folder: Path, provenance: dict[str, Any]) -> Path:

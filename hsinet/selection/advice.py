@@ -4,10 +4,10 @@ import shlex
 
 import numpy as np
 
-from hsinet.breeding.terms import coded
+from hsinet.breeding.terms import encode_labels
 from hsinet.breeding.trial import Trial
-from hsinet.data.columns import Role, columns_with_role, header_words, plain_columns
-from hsinet.errors import some
+from hsinet.data.columns import Role, columns_with_role, header_words, scalar_columns
+from hsinet.errors import first_few
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.labels import as_text
 
@@ -59,7 +59,9 @@ def advise_on_checks_and_candidates(trial: Trial, rows: Table, selected: np.ndar
 def _advise_on_earlier_years(trial: Trial, tree_rows: Table, selected: np.ndarray) -> str | None:
     """Suggest ``--candidates`` if some ``selected`` families (families,) were not tested in the table's last year."""
     for header in columns_with_role(tree_rows, Role.YEAR):
-        year_codes, years = coded(tree_rows.facts[header].map(as_text, na_action="ignore").to_numpy(object))
+        year_codes, years = encode_labels(
+            tree_rows.facts[header].map(as_text, na_action="ignore").to_numpy(object)
+        )
         if len(years) < 2:
             continue
         in_last_year = np.zeros(len(selected), bool)
@@ -77,7 +79,7 @@ def _advise_on_earlier_years(trial: Trial, tree_rows: Table, selected: np.ndarra
 
 def _advise_on_marked_checks(trial: Trial, tree_rows: Table) -> str | None:
     """Suggest ``--check`` if a column marks a few groups with a word such as "check" or "control"."""
-    for header, cells in plain_columns(tree_rows).items():
+    for header, cells in scalar_columns(tree_rows).items():
         values = cells.dropna().unique()
         if header in trial.traits or len(values) > _MAX_ENTRY_TYPES:
             continue
@@ -90,7 +92,7 @@ def _advise_on_marked_checks(trial: Trial, tree_rows: Table) -> str | None:
             checks = trial.families[np.unique(trial.design.family[is_marked])]
             if len(checks) <= max(1, _MAX_SHARE_MARKED * len(trial.families)):
                 flag = _condition_flag("--check", header, as_text(value))
-                return f"The column {header!r} marks {some(checks, 3)} as checks. {_how_to_name_checks(flag)}"
+                return f"The column {header!r} marks {first_few(checks, 3)} as checks. {_how_to_name_checks(flag)}"
     return None
 
 
@@ -106,7 +108,7 @@ def _advise_on_replicated_checks(trial: Trial) -> str | None:
     flags = " ".join(_condition_flag("--check", trial.factors.group, name) for name in checks)
     verb = "has" if len(checks) == 1 else "have"
     return (
-        f"{some(checks, _MAX_REPLICATED_CHECKS)} {verb} many more {trial.words.records} than the other "
+        f"{first_few(checks, _MAX_REPLICATED_CHECKS)} {verb} many more {trial.words.records} than the other "
         f"{trial.words.groups}, which is typical of checks. {_how_to_name_checks(flags)}"
     )
 

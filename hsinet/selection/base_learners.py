@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from hsinet.breeding.family_model import Design
-from hsinet.errors import InputError, number, whole
+from hsinet.errors import InputError, check_integer, check_number
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
-from hsinet.formats.bands import Bands, tissue_of
+from hsinet.formats.bands import Bands, tissue_of_target
 from hsinet.inference.spec import ModelSpec
-from hsinet.numerics.arrays import principal_components, standardised
+from hsinet.numerics.arrays import principal_components, standardise_columns
 from hsinet.numerics.execution import as_tensor
 from hsinet.selection.family_scale import FoldTargets, mean_of_block_means
 from hsinet.solvers.model import TorchModel
@@ -29,8 +29,8 @@ class FamilySpectra:
     """Ridge regression of the families' BLUPs on the leading principal components of their mean spectra."""
 
     def __init__(self, components: int = 4, ridge: float = 10.0) -> None:
-        self.components = whole("The family-spectrum learner's components", components)
-        self.ridge = number("The family-spectrum learner's ridge", ridge, least=1e-10)
+        self.components = check_integer("The family-spectrum learner's components", components)
+        self.ridge = check_number("The family-spectrum learner's ridge", ridge, least=1e-10)
 
     def fit(self, spectra: np.ndarray, blups: np.ndarray) -> np.ndarray:
         """Regress ``blups`` (families, traits), NaN where missing, on the mean ``spectra`` (families, bands).
@@ -39,7 +39,7 @@ class FamilySpectra:
             (1 + bands, traits): the intercepts in the first row, then a coefficient for each band. The model is
             linear, so the mean of its predictions for a family's trees is its prediction for the family.
         """
-        scaled, _, inverse_sd = standardised(torch.tensor(spectra), ddof=0)
+        scaled, _, inverse_sd = standardise_columns(torch.tensor(spectra), ddof=0)
         axes = (principal_components(scaled, self.components)[0] * inverse_sd[:, None]).numpy()
         coefficients = np.zeros((1 + len(axes), blups.shape[1]))
         for trait, y in enumerate(blups.T):
@@ -115,7 +115,7 @@ def tissue_jobs(
     """
     all_bands = slice(0, len(bands))
     all_traits = list(range(len(traits)))
-    tissues = [tissue_of(trait, bands, traits_by_tissue) or "" for trait in traits]
+    tissues = [tissue_of_target(trait, bands, traits_by_tissue) or "" for trait in traits]
     columns = {tissue: bands.tissues[tissue] if tissue else all_bands for tissue in tissues}
 
     def one_job_per_tissue(positions: Sequence[int]) -> list[Job]:

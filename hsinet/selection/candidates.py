@@ -10,8 +10,8 @@ from hsinet.breeding.family_model import Estimates
 from hsinet.breeding.mixed_model import TrialFit
 from hsinet.breeding.relatives.pedigree import Pedigree
 from hsinet.breeding.trial import Trial
-from hsinet.errors import some
-from hsinet.formats.tables.matching import match
+from hsinet.errors import first_few
+from hsinet.formats.tables.matching import match_ids
 from hsinet.selection.index import Candidates
 from hsinet.selection.joint_model import EffectsGetter
 from hsinet.selection.spectra_study import SpectraStudy
@@ -188,14 +188,14 @@ def find_untested(trial: Trial, excluded_names: np.ndarray) -> np.ndarray:
         tree_ids = [name for name in trial.ids if not name.isdecimal()]
         is_untested[:-1] &= ~pd.Index(kinship.names).isin(tree_ids)
     if len(excluded_names):
-        is_untested[match(excluded_names, kinship.names).rows] = False
+        is_untested[match_ids(excluded_names, kinship.names).rows] = False
     return np.flatnonzero(is_untested[:-1])
 
 
 def note_on_untested(trial: Trial, unit: str, untested: np.ndarray) -> str:
     """The note that tells the user whether the individuals that are only in the file of relatives are ranked."""
     assert trial.model.kinship is not None
-    examples = some(trial.model.kinship.names[untested], 3)
+    examples = first_few(trial.model.kinship.names[untested], 3)
     flag = f"--{trial.terms.relatives_from}"
     opening = f"{len(untested):,} individuals in the {flag} file have no row in the table ({examples})."
     if _untested_are_ranked(trial, unit):

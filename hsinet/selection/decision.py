@@ -8,7 +8,7 @@ import pandas as pd
 
 from hsinet.breeding.analysis import TrialAnalysis
 from hsinet.breeding.mixed_model import mean_group_correlation, mean_relationship
-from hsinet.errors import InputError, number, one_of, whole
+from hsinet.errors import InputError, check_choice, check_integer, check_number
 from hsinet.selection.assumptions import RELATIVE_ERROR_OF_ASSUMED_SHARES
 from hsinet.selection.candidates import list_candidates
 from hsinet.selection.index import Candidates, Index, normal_multiplier, ranking_table
@@ -27,15 +27,15 @@ class DecisionSettings:
     level: float  # of the intervals, such as 0.95
 
     def __post_init__(self) -> None:
-        one_of("unit", self.unit, ("auto", "families", "individuals", "parents", "crosses"))
-        one_of("index_sd", self.index_sd, ("phenotypic", "blups"))
-        number("level", self.level, least=0.5, below=1)
-        if number("keep", self.keep, least=1e-6) > 1 and self.keep % 1:
+        check_choice("unit", self.unit, ("auto", "families", "individuals", "parents", "crosses"))
+        check_choice("index_sd", self.index_sd, ("phenotypic", "blups"))
+        check_number("level", self.level, least=0.5, below=1)
+        if check_number("keep", self.keep, least=1e-6) > 1 and self.keep % 1:
             raise InputError(
                 f"keep must be a share below 1, such as 0.2, or a whole number of candidates, not {self.keep}."
             )
         if self.max_per_family is not None:
-            whole("max_per_family", self.max_per_family)
+            check_integer("max_per_family", self.max_per_family)
 
     def resolve_unit(self, lab: TrialAnalysis) -> "DecisionSettings":
         """These settings with ``unit=auto`` replaced by the trial's own unit. A unit that it lacks is refused."""

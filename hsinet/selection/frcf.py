@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hsinet.breeding.family_model import Design
-from hsinet.errors import number, whole
-from hsinet.evaluation.splits import deal
+from hsinet.errors import check_integer, check_number
+from hsinet.evaluation.splits import assign_folds
 from hsinet.selection.family_scale import (
     Calibration,
     FoldTargets,
@@ -62,11 +62,11 @@ class Gate:
     trust: float = 0.0
 
     def __post_init__(self) -> None:
-        partitions = whole("gate.partitions", self.partitions, most=100)
-        whole("gate.improved", self.improved, least=0, most=partitions)
-        number("gate.gain", self.gain or 0, below=1)
-        number("gate.most", self.most, below=1 + 1e-9)
-        number("gate.trust", self.trust)
+        partitions = check_integer("gate.partitions", self.partitions, most=100)
+        check_integer("gate.improved", self.improved, least=0, most=partitions)
+        check_number("gate.gain", self.gain or 0, below=1)
+        check_number("gate.most", self.most, below=1 + 1e-9)
+        check_number("gate.trust", self.trust)
 
     def choose_weights(self, anchor: np.ndarray, head: np.ndarray, blups: np.ndarray) -> GateResult:
         """Choose the head's weight for each trait, by the RMSE of blends of the held-out predictions.
@@ -257,7 +257,9 @@ def _inner_partitions(fold: FoldTargets, settings: FrcfSettings) -> np.ndarray:
     families = np.arange(fold.design.families)
     first_seed = fold.seed + 2  # the base learners' inner folds use seed + 1
     seeds = range(first_seed, first_seed + 1 + settings.gate.partitions)
-    return np.stack([deal(families, settings.inner_folds, seed, rows=fold.is_training) for seed in seeds])
+    return np.stack(
+        [assign_folds(families, settings.inner_folds, seed, rows=fold.is_training) for seed in seeds]
+    )
 
 
 def _cross_validate_line(x: np.ndarray, y: np.ndarray, folds: np.ndarray) -> np.ndarray:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.errors import InputError, number, whole
-from hsinet.nn.rank_head import PARTNERS, Pairs, RankLoss, solve
+from hsinet.errors import InputError, check_integer, check_number
+from hsinet.nn.rank_head import PARTNERS, Pairs, RankLoss, solve_rank_head
 from hsinet.numerics.arrays import centre_targets, even_slices, inverse_sd, padded_rows
-from hsinet.numerics.execution import side_by_side
+from hsinet.numerics.execution import parallel_map
 
 _SCORING_PAIRS = 8192  # about this many pairs of rows for each trait are enough to score a setting's order
 _SCREENING_STEPS = 10  # of gradient descent for each setting of the grid; the chosen head is fitted in full
@@ -44,10 +44,10 @@ class HeadSearch:
                 "head.alphas, head.etas and head.ranks must be lists that are not empty, such as 'head.alphas=[1,10]'."
             )
         self.loss = RankLoss(loss, temperature)
-        self.rank_weight = number("head.rank_weight", rank_weight)
-        self.alphas = [number("Each of head.alphas", alpha, least=1e-10) for alpha in alphas]
-        self.etas = [number("Each of head.etas", eta, below=100) for eta in etas]
-        self.ranks = [np.inf if rank is None else whole("Each of head.ranks", rank) for rank in ranks]
+        self.rank_weight = check_number("head.rank_weight", rank_weight)
+        self.alphas = [check_number("Each of head.alphas", alpha, least=1e-10) for alpha in alphas]
+        self.etas = [check_number("Each of head.etas", eta, below=100) for eta in etas]
+        self.ranks = [np.inf if rank is None else check_integer("Each of head.ranks", rank) for rank in ranks]
 
     def grid(self, trait_count: int) -> Tensor:
         """All combinations (settings, 3) of α, η and rank. The least η and the highest rank come first, to win ties."""
@@ -113,7 +113,7 @@ def fit_heads(
         return dict(zip(positions, _HeadBatch(search, *tensors).fit(grid, partners), strict=True))
 
     fits: dict[int, HeadFit] = {}
-    for batch_fits in side_by_side(fit_batch, batches, grid.device):
+    for batch_fits in parallel_map(fit_batch, batches, grid.device):
         fits |= batch_fits
     return [fits[position] for position in range(len(y))]
 
@@ -151,7 +151,9 @@ class _HeadBatch:
         held_out = held_out * self.y_sd[:, None, None] + self.y_mean[:, None, None]
 
         alpha, eta, rank = best[None].unbind(-1)
-        weight, intercept = solve(self.train_x, self.train_y, alpha[..., None], eta, rank, self.search.loss)
+        weight, intercept = solve_rank_head(
+            self.train_x, self.train_y, alpha[..., None], eta, rank, self.search.loss
+        )
         coefficients = inverse_sd(self.x_sd.square())[..., None] * weight[0] * self.y_sd[:, None]
         intercepts = intercept[0, :, 0] * self.y_sd + self.y_mean
         fields = [tensor.numpy() for tensor in (self.x_mean, coefficients, intercepts, best)]
@@ -193,7 +195,7 @@ class _HeadBatch:
         x = self.train_x[:, None].expand(-1, fits_per_head, -1, -1).flatten(0, 1)
         y = torch.where(is_left_out[..., None], torch.nan, self.train_y[:, None]).flatten(0, 1)
         alpha, eta, rank = settings[:, :, None].expand(-1, -1, fits_per_head, -1).flatten(1, 2).unbind(-1)
-        return solve(x, y, alpha[..., None], eta, rank, self.search.loss, _SCREENING_STEPS)
+        return solve_rank_head(x, y, alpha[..., None], eta, rank, self.search.loss, _SCREENING_STEPS)
 
 
 def _predict_held_out(x: Tensor, in_fold: Tensor, weight: Tensor, intercept: Tensor) -> Tensor:

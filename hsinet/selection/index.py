@@ -84,7 +84,7 @@ class Index:
             correlation=correlation,
             keep=np.array(keep),
             economic=np.array(scale == "unit"),
-            is_share=trial.yes_or_no,
+            is_share=trial.is_binary,
         )
 
     @property

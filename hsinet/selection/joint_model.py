@@ -213,8 +213,8 @@ class StepwiseFit:
         lab_fit = trial.fit(y)
         prediction_fit = trial.fit(predicted[:, trait])
         genetic_part = prediction_fit.merit.value.T[trial.design.family]
-        other_part = np.nan_to_num(prediction_fit.adjusted() - prediction_fit.mean - genetic_part)
-        covariates = np.nan_to_num(trial.model.padded(np.hstack([genetic_part, other_part])))
+        other_part = np.nan_to_num(prediction_fit.adjusted_values() - prediction_fit.mean - genetic_part)
+        covariates = np.nan_to_num(trial.model.pad_records(np.hstack([genetic_part, other_part])))
 
         # The slopes are (XᵀPX)⁻¹XᵀPy, where P is the REML projection of the trait's model. Fitting a column of X at
         # the trait's variance ratios leaves the residuals σ²e·PX, so P need not be formed.
@@ -293,7 +293,7 @@ class JointModel:
         """
         predicted, is_per_family = scans.assign_predictions(trial, predicted, values[: len(predicted)])
         if not is_per_family:
-            predicted = trial.model.padded(predicted)
+            predicted = trial.model.pad_records(predicted)
         all_traits = np.arange(len(trial.traits))
         if settings.traits == "joint":
             with suppress(TooLarge):
@@ -342,7 +342,10 @@ class JointModel:
             return by_fit[0]
         # Separate fits give no error covariances between traits. So the error from estimating their covariances goes
         # into the PEV here, counted twice as in ``Index.standard_errors``.
-        pev = [each.pev if each.estimation_error is None else each.pev + 2 * each.estimation_error[:, 0, 0] for each in by_fit]
+        pev = [
+            each.pev if each.estimation_error is None else each.pev + 2 * each.estimation_error[:, 0, 0]
+            for each in by_fit
+        ]
         values = np.vstack([each.value for each in by_fit])
         variances = np.vstack([each.variance for each in by_fit])
         return Estimates(values, np.vstack(pev), variances)

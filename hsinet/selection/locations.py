@@ -3,7 +3,7 @@
 import pandas as pd
 
 from hsinet.breeding.trial import Trial
-from hsinet.data.columns import Role, columns_with_role, header_words, is_ambiguous, plain_columns
+from hsinet.data.columns import Role, columns_with_role, header_words, is_ambiguous_header, scalar_columns
 from hsinet.formats.tables import Table
 
 # In the order in which the report shows them: descent, then from the widest place down to the single tree.
@@ -32,9 +32,11 @@ def locating_columns(trial: Trial, rows: Table) -> pd.DataFrame:
     origin, a place or a coordinate. The groups' own column and the traits are not among them.
     """
     factors = trial.factors
-    flagged = factors.of_flags("parent", "sire", "population", "site", "block", "fixed", "random")
+    flagged = factors.columns_for("parent", "sire", "population", "site", "block", "fixed", "random")
     not_locating = {*factors.group.split(":"), factors.group, *trial.traits, *trial.auxiliary_names}
-    by_role = [header for header in columns_with_role(rows, *_LOCATING_ROLES) if not is_ambiguous(header)]
+    by_role = [
+        header for header in columns_with_role(rows, *_LOCATING_ROLES) if not is_ambiguous_header(header)
+    ]
     positions = [*factors.named["row"], *factors.named["column"]]
     headers = [*by_role, *positions, *_coordinate_headers(rows, not_locating)]
 
@@ -52,7 +54,7 @@ def locating_columns(trial: Trial, rows: Table) -> pd.DataFrame:
 def _coordinate_headers(rows: Table, excluded: set[str]) -> list[str]:
     """The headers of coordinates, such as x and y. Only whole pairs count, since a lone "y" is often a trait."""
     header_by_word = {}
-    for header in plain_columns(rows):
+    for header in scalar_columns(rows):
         words = [word for word in header_words(header) if word not in _COORDINATE_FILLERS]
         if len(words) == 1 and header not in excluded:
             header_by_word[words[0]] = header

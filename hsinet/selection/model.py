@@ -8,22 +8,22 @@ import numpy as np
 import pandas as pd
 
 from hsinet.breeding.family_model import Design, Estimates
-from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.from_table import build_trial
 from hsinet.breeding.terms import Terms, has_columns
 from hsinet.breeding.trial import Trial
-from hsinet.errors import InputError, number, some
+from hsinet.errors import InputError, check_number, first_few
 from hsinet.formats.stored.saved_model import (
     SavedModel,
     ScanMethod,
-    describe_bands,
-    describe_method,
-    described_bands,
-    described_method,
+    bands_from_json,
+    bands_to_json,
+    scan_method_from_json,
+    scan_method_to_json,
 )
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.read import Source
 from hsinet.inference.input_check import InputCheck
-from hsinet.inference.saving import describe_model, described_model
+from hsinet.inference.saving import deserialise_model, serialise_model
 from hsinet.inference.spec import ModelSpec
 from hsinet.kinds import Kinds
 from hsinet.selection.base_learners import FittedJob
@@ -83,7 +83,7 @@ class SelectionModel:
     scan_method: ScanMethod | None = None  # how its training table was extracted from scans
 
     def __repr__(self) -> str:
-        return f"SelectionModel(families by {self.columns[0]!r}, for {some(self.targets)})"
+        return f"SelectionModel(families by {self.columns[0]!r}, for {first_few(self.targets)})"
 
     def predict(
         self, table: Table | Source, level: float = 0.9, group: str | None = None, block: str | None = None
@@ -100,7 +100,7 @@ class SelectionModel:
         Returns:
             A row for each family, the best first, with the columns of ``ranking.csv``.
         """
-        level = number("The intervals' level", level, least=0.5, below=1)
+        level = check_number("The intervals' level", level, least=0.5, below=1)
         table = table if isinstance(table, Table) else read_table(table)
         trial = self._read_trial(table, group or self.columns[0], block)
         scans = Scans.from_trial(trial)
@@ -142,13 +142,13 @@ class SelectionModel:
             )
         if block is None:
             block = self._find_block_columns(table)
-        usable_spectra, rows = self.input_check.admit(
+        usable_spectra, rows = self.input_check.prepare_spectra(
             table, self.input_check.matching(table.bands, table.source)
         )
         spectra = np.full((len(table), usable_spectra.shape[1]), np.nan)
         spectra[rows] = usable_spectra
         on_model_bands = replace(table, spectra=spectra, bands=self.input_check.bands)
-        trial = trial_of(on_model_bands, [], Terms.of(group, block), self.auxiliary)
+        trial = build_trial(on_model_bands, [], Terms.from_flags(group, block), self.auxiliary)
         if not trial.scanned.any():
             raise InputError(
                 f"{table.source} has no row with both a family and a spectrum. Check that {group!r} is the column of "
@@ -165,10 +165,12 @@ class SelectionModel:
         absent = [name for name in blocks.split(":") if name not in present]
         if absent:
             effect = (
-                f"{some(present)} alone defines the blocks" if present else "all its rows count as one block"
+                f"{first_few(present)} alone defines the blocks"
+                if present
+                else "all its rows count as one block"
             )
             table.note(
-                f"{table.source} has no column {some(absent)}, so {effect}. To name another column, use --block."
+                f"{table.source} has no column {first_few(absent)}, so {effect}. To name another column, use --block."
             )
         return ":".join(present) or None
 
@@ -207,7 +209,7 @@ class SelectionModel:
                     weights = {"line": job.model}
                 else:
                     check_spectra = self.input_check.simulated(_CHECK_SPECTRA)[:, job.columns]
-                    model, weights = describe_model(job.spec, job.model, check_spectra)
+                    model, weights = serialise_model(job.spec, job.model, check_spectra)
                 columns = [job.columns.start, job.columns.stop]
                 library[learner_number].append({"columns": columns, "traits": job.traits, "model": model})
                 arrays |= _flatten(weights, f"{learner_number}/{job_number}/")
@@ -216,10 +218,10 @@ class SelectionModel:
             "targets": list(self.targets),
             "columns": list(self.columns),
             "auxiliary": list(self.auxiliary),
-            **describe_bands(self.input_check.bands),
+            **bands_to_json(self.input_check.bands),
             "library": library,
         }
-        return SavedModel(description | describe_method(self.scan_method), arrays)
+        return SavedModel(description | scan_method_to_json(self.scan_method), arrays)
 
 
 def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
@@ -229,12 +231,12 @@ def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
     for learner_number, entries in enumerate(description["library"]):
         jobs = []
         for job_number, entry in enumerate(entries):
-            jobs.append(_load_job(entry, saved.under(f"{learner_number}/{job_number}/"), kinds))
+            jobs.append(_load_job(entry, saved.arrays_with_prefix(f"{learner_number}/{job_number}/"), kinds))
         library.append(jobs)
-    has_after_head = bool(saved.under("stack/after_head/"))
+    has_after_head = bool(saved.arrays_with_prefix("stack/after_head/"))
     stack = Stack(
         anchor=_load_calibration(saved, "stack/anchor/"),
-        head=MultiTaskHead(**saved.under("stack/head/")),
+        head=MultiTaskHead(**saved.arrays_with_prefix("stack/head/")),
         after_head=_load_calibration(saved, "stack/after_head/") if has_after_head else None,
         blocks=saved.arrays["stack/blocks"],
         gate=saved.arrays["stack/gate"],
@@ -244,12 +246,12 @@ def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
         targets=description["targets"],
         columns=tuple(description["columns"]),
         auxiliary=description["auxiliary"],
-        input_check=InputCheck.restored(described_bands(description), saved.under("intake/")),
+        input_check=InputCheck.from_arrays(bands_from_json(description), saved.arrays_with_prefix("intake/")),
         library=library,
         stack=stack,
-        index=Index(**saved.under("index/")),
+        index=Index(**saved.arrays_with_prefix("index/")),
         link=_load_link(saved),
-        scan_method=described_method(description),
+        scan_method=scan_method_from_json(description),
     )
 
 
@@ -259,19 +261,19 @@ def _load_job(entry: Mapping[str, Any], arrays: dict[str, np.ndarray], kinds: Ki
     model = entry["model"]
     if not model:  # the family-spectrum learner
         return FittedJob(columns, entry["traits"], None, arrays["line"])
-    fitted = described_model(model, arrays, kinds)
-    return FittedJob(columns, entry["traits"], ModelSpec.of(model["settings"]), fitted)
+    fitted = deserialise_model(model, arrays, kinds)
+    return FittedJob(columns, entry["traits"], ModelSpec.from_config(model["settings"]), fitted)
 
 
 def _load_calibration(saved: SavedModel, prefix: str) -> Calibration:
     """Rebuild the calibration whose arrays are saved under ``prefix``. Its block effects may be absent."""
-    arrays: dict[str, Any] = {"block_effects": None, **saved.under(prefix)}
+    arrays: dict[str, Any] = {"block_effects": None, **saved.arrays_with_prefix(prefix)}
     return Calibration(**arrays)
 
 
 def _load_link(saved: SavedModel) -> GeneticLink | None:
     """Rebuild a saved model's link from spectral predictions to genetic effects. Version 0.1 saved none."""
-    arrays = saved.under("link/")
+    arrays = saved.arrays_with_prefix("link/")
     if not arrays:
         return None
     calibration = _load_calibration(saved, "link/calibration/")

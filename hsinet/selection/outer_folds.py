@@ -11,7 +11,7 @@ import pandas as pd
 from hsinet.breeding.family_model import Design
 from hsinet.breeding.mixed_model import TrialFit
 from hsinet.breeding.trial import Trial
-from hsinet.evaluation.splits import Member, refit
+from hsinet.evaluation.splits import Member, refit_member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.progress import progress
 from hsinet.selection.base_learners import BaseLearner, FittedJob, Library, cross_fit
@@ -206,7 +206,7 @@ def run_outer_folds(
     }
 
     adjust = settings.on_trees and _has_large_design_effects(trial, lab_fit)
-    all_members = [*members, refit(list(members))]
+    all_members = [*members, refit_member(list(members))]
     targets = (_fold_targets(trial, design, lab_fit, member, settings, adjust) for member in all_members)
     fits = _fit_folds(library, samples, targets, len(all_members), added_features, settings, dispatcher)
     results = FoldResults(trial, members, library.comparators, list(auxiliary), settings.on_trees)
@@ -219,7 +219,7 @@ def run_outer_folds(
 
 def _has_large_design_effects(trial: Trial, fit: TrialFit) -> bool:
     """Whether sites, blocks or the field affect any trait so much that calibrations should use adjusted lab values."""
-    design_variance = np.nanvar(trial.values - fit.adjusted(), 0)
+    design_variance = np.nanvar(trial.values - fit.adjusted_values(), 0)
     return bool((design_variance > _LARGE_DESIGN_VARIANCE * fit.phenotypic_variance).any())
 
 
@@ -237,8 +237,8 @@ def _fold_targets(
     """
     fit = lab_fit
     if settings.refit_blups and not member.train.all():
-        [fit] = trial.refits(member.train[None])
-    values = fit.adjusted() if adjust else trial.values
+        [fit] = trial.fit_folds(member.train[None])
+    values = fit.adjusted_values() if adjust else trial.values
     values = np.where(member.train[design.family, None], values[trial.scanned], np.nan)
     is_training = np.bincount(design.family, ~np.isnan(values).all(1), design.families) > 0
     has_target = (trial.assays > 0) & is_training[:, None]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from hsinet.breeding.family_model import Design
 from hsinet.breeding.trial import Trial
-from hsinet.data.copies import crossed, equal_spectra, joined
+from hsinet.data.copies import combination_codes, link_equal_spectra, merge_linked_units
 
 # A trial counts as scanned once for each family if more than this share of its families have a single scan. The few
 # others could not give a variance within families.
@@ -36,8 +36,10 @@ class Scans:
     def from_trial(cls, trial: Trial) -> "Scans":
         """Find the rows of each family that have exactly the same spectrum, and count them as one scan."""
         family = trial.design.family
-        spectrum_code = joined(np.arange(len(family)), equal_spectra(trial.spectra), largest=1)
-        scan_of_row = crossed(family, spectrum_code)
+        spectrum_code = merge_linked_units(
+            np.arange(len(family)), link_equal_spectra(trial.spectra), largest=1
+        )
+        scan_of_row = combination_codes(family, spectrum_code)
 
         is_assayed = ~np.isnan(trial.values).all(1)
         is_counted = np.zeros(len(family), bool)

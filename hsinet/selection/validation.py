@@ -10,7 +10,7 @@ import pandas as pd
 from hsinet.breeding.diagnostics import correlation
 from hsinet.breeding.mixed_model import TrialFit, mean_group_correlation, member_relationships
 from hsinet.breeding.trial import Trial
-from hsinet.evaluation.comparison import verdict_of_gains
+from hsinet.evaluation.comparison import judge_loss_reduction
 from hsinet.evaluation.metrics import regression_scores
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
 from hsinet.evaluation.splits import Member
@@ -162,7 +162,7 @@ class HeldOutFamilies:
         mean_errors = (
             self._mean_over_repeats(self.baseline) - self.observed
         ) ** 2 / self._observed_variance()
-        return verdict_of_gains(np.nansum(mean_errors - self.normalised_errors(model), 1)) == "better"
+        return judge_loss_reduction(np.nansum(mean_errors - self.normalised_errors(model), 1)) == "better"
 
     def _mean_over_repeats(self, values: np.ndarray) -> np.ndarray:
         """Average ``values`` (repeats, families, traits) over the repeats in which each family was held out."""
@@ -303,13 +303,13 @@ class HeldOutBySource:
             spectral_predictions: For each fold, predictions (trees, traits) that did not see its held-out families.
         """
         relatives = trial.terms.relatives_from
-        observed = family_means(trial, lab_fit.adjusted())
+        observed = family_means(trial, lab_fit.adjusted_values())
         fold = np.full(len(observed), -1)
         baseline = np.full(observed.shape, np.nan)
         predicted: dict[str, np.ndarray] = {}
         with progress(f"Validating the {relatives}", len(members)) as advance:
             for position, member in enumerate(members):
-                [fit] = trial.refits(member.train[None])
+                [fit] = trial.fit_folds(member.train[None])
                 by_source = {relatives: fit.merit.value.T}
                 if joint:
                     by_source |= _predict_with_spectra(
@@ -355,8 +355,8 @@ def _predict_with_spectra(
     ranking = JointModel.fit(trial, joint.scans, values, spectral, replace(joint.settings, traits="separate"))
 
     # Regress the training trees' lab values on their predictions, with a slope that is not negative.
-    y = fold_fit.adjusted() - fold_fit.mean
-    x = spectral if joint.scans.one_per_family else trial.fit(spectral).adjusted()
+    y = fold_fit.adjusted_values() - fold_fit.mean
+    x = spectral if joint.scans.one_per_family else trial.fit(spectral).adjusted_values()
     x = x - np.nanmean(np.where(np.isnan(y), np.nan, x), 0)
     x_squares = np.nansum(np.where(np.isnan(y), np.nan, x**2), 0)
     explained = x * np.nansum(x * y, 0).clip(0) / x_squares.clip(1e-300)

@@ -121,7 +121,7 @@ def simulate_trial(
         "family": names[family],
         "block": [f"B{number + 1}" for number in block],
     }
-    headers = [header for part in parts for header in Bands.of(wavelengths, part).headers]
+    headers = [header for part in parts for header in Bands.from_wavelengths(wavelengths, part).headers]
     numbers = pd.DataFrame(np.hstack([assays.round(2), *spectra]), columns=[*traits, *headers], copy=False)
     return SimulatedTrial(
         pd.concat([pd.DataFrame(design), numbers], axis=1),

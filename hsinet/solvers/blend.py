@@ -130,7 +130,7 @@ def ridge_on_views(views: Sequence[Tensor], y: Tensor, sizes: Sequence[int]) -> 
 
 
 def deviation_limit(residuals: Tensor, shares: Tensor) -> Tensor:
-    """Return how far (outputs,) :func:`consensus` lets a prediction lie from the median: 3 RMSEs of the blend.
+    """Return how far (outputs,) :func:`robust_blend` lets a prediction lie from the median: 3 RMSEs of the blend.
 
     ``residuals`` are held-out residuals (candidates, rows, outputs). ``shares`` are the weights (candidates,
     outputs).
@@ -138,7 +138,7 @@ def deviation_limit(residuals: Tensor, shares: Tensor) -> Tensor:
     return _MAX_DEVIATION * (residuals * shares[:, None]).sum(0).square().mean(0).sqrt()
 
 
-def consensus(predictions: Tensor, shares: Tensor, leeway: Tensor) -> Tensor:
+def robust_blend(predictions: Tensor, shares: Tensor, leeway: Tensor) -> Tensor:
     """Return a robust weighted mean (rows, outputs) of candidate ``predictions`` (candidates, rows, outputs).
 
     Each prediction is first clipped to within ``leeway`` (outputs,) of the weighted median. Without that, a spike in
@@ -200,7 +200,7 @@ def calibrate(scores: Tensor, y: Tensor) -> Tensor:
     return scores.new_tensor(fitted)
 
 
-def probabilities(scores: Tensor, calibration: Tensor) -> Tensor:
+def calibrated_probabilities(scores: Tensor, calibration: Tensor) -> Tensor:
     """Turn class scores (rows, classes) into probabilities, using the ``calibration`` from :func:`calibrate`."""
     return torch.addmm(calibration[-1], scores, calibration[:-1]).softmax(1)
 

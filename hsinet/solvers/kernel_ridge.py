@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.errors import number, whole
+from hsinet.errors import check_integer, check_number
 from hsinet.evaluation.study import Samples
-from hsinet.idle import Use
-from hsinet.numerics.arrays import gram, padded_rows, standardised
-from hsinet.numerics.execution import CACHE_FLOATS, batch_slices, side_by_side
+from hsinet.idle import ConfigContext
+from hsinet.numerics.arrays import gram, padded_rows, standardise_columns
+from hsinet.numerics.execution import CACHE_FLOATS, batch_slices, parallel_map
 from hsinet.preprocessing.pipeline import Preprocess
-from hsinet.solvers.blend import calibrate, probabilities
+from hsinet.solvers.blend import calibrate, calibrated_probabilities
 from hsinet.solvers.model import OneByOneModel, Pack, State, TrainingSet
 from hsinet.solvers.ridge import (
     CHOLESKY_COPIES,
@@ -57,14 +57,14 @@ class KernelRidgeModel(OneByOneModel):
         landmarks: int = 1000,
     ) -> None:
         super().__init__(preprocess)
-        self.alpha = None if alpha is None else number("model.alpha", alpha, least=1e-10)
-        self.gamma = gamma if gamma in (None, "auto") else number("model.gamma", gamma)
-        self.landmarks = whole("model.landmarks", landmarks, least=16, most=10_000)
+        self.alpha = None if alpha is None else check_number("model.alpha", alpha, least=1e-10)
+        self.gamma = gamma if gamma in (None, "auto") else check_number("model.gamma", gamma)
+        self.landmarks = check_integer("model.landmarks", landmarks, least=16, most=10_000)
 
     @classmethod
-    def uses_inner_folds(cls, use: Use) -> bool:
+    def uses_inner_folds(cls, use: ConfigContext) -> bool:
         """Return whether inner folds are needed: to choose alpha or gamma, or to calibrate class probabilities."""
-        return None in (use["model.alpha"], use["model.gamma"]) or not use.numbers_only
+        return None in (use["model.alpha"], use["model.gamma"]) or not use.has_only_numeric_targets
 
     def solve(self, pack: Pack) -> None:
         """Fit every member. Small fits with a fixed alpha and gamma are solved in batches, and others one by one."""
@@ -90,13 +90,13 @@ class KernelRidgeModel(OneByOneModel):
 
         def fit_batch(batch: slice) -> State:
             x = spectra[member[batch], index[batch]]
-            x, mean, gain = standardised(x, self.preprocess.scale, real=real[batch])
+            x, mean, gain = standardise_columns(x, self.preprocess.scale, real=real[batch])
             kernels = squared_distances(x, x).mul_(-gamma).exp_()
             kernels.mul_(real[batch, None] & real[batch, :, None])
             duals = ridge_solve(kernels, y[batch], x.new_tensor(self.alpha))
             return {"mean": mean, "gain": gain, "support": x, "duals": duals}
 
-        batches = side_by_side(fit_batch, self._batch_slices(len(index), pack), device)
+        batches = parallel_map(fit_batch, self._batch_slices(len(index), pack), device)
         state = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
         state |= {"target_mean": target_mean, "gammas": gamma * slots.any(1)}
         self.remember(**{name: values.unflatten(0, (-1, fits)) for name, values in state.items()})
@@ -116,7 +116,7 @@ class KernelRidgeModel(OneByOneModel):
             kernels = squared_distances(x, self.support[batch]).mul_(-self._gammas(spectra[0])).exp_()
             return kernels @ self.duals[batch] + self.target_mean[batch, :, None]
 
-        scores = torch.cat(side_by_side(predict_batch, self._batch_slices(len(index), pack), index.device))
+        scores = torch.cat(parallel_map(predict_batch, self._batch_slices(len(index), pack), index.device))
         # An extra last row receives the predictions for the padding.
         predicted = pack.y.new_zeros(len(index), len(pack.y) + 1, self.task.outputs)
         by_output = scores[member, fit, :, column].masked_fill(fit[..., None] < 0, torch.nan)
@@ -125,7 +125,7 @@ class KernelRidgeModel(OneByOneModel):
 
     def learn(self, train: TrainingSet) -> State:
         """Fit kernel ridge regression. An alpha or gamma that was not given is chosen on the inner folds."""
-        x, mean, gain = standardised(train.x, self.preprocess.scale)
+        x, mean, gain = standardise_columns(train.x, self.preprocess.scale)
         target_mean = train.y.mean(0)
         support_rows = train.support(self.landmarks)
         support = x if len(support_rows) == len(x) else x[support_rows]
@@ -149,7 +149,7 @@ class KernelRidgeModel(OneByOneModel):
         scores = state["target_mean"].expand(len(x), -1)
         for gamma in state["gammas"].unique():
             scores = scores + (distances * -gamma).exp_() @ (state["duals"] * (state["gammas"] == gamma))
-        return probabilities(scores, state["calibration"]) if self.task.classes else scores
+        return calibrated_probabilities(scores, state["calibration"]) if self.task.classes else scores
 
     def member_bytes(self, samples: Samples) -> int:
         """Estimate the bytes of memory for one member, which are mostly its copy of the support spectra."""
@@ -227,7 +227,7 @@ class GaussianRidge:
         device = self.y.device
         gamma_bytes = 8 * floats * CHOLESKY_COPIES * len(strengths)
         batches = batch_slices(len(gammas), gamma_bytes, device, CACHE_FLOATS // (4 * floats))
-        paths = side_by_side(lambda batch: self._ridge_paths(gammas[batch], strengths), batches, device)
+        paths = parallel_map(lambda batch: self._ridge_paths(gammas[batch], strengths), batches, device)
         fields = (torch.cat(field).flatten(0, 1) for field in zip(*paths, strict=True))
         return gammas[:, None].expand(-1, len(strengths)).flatten(), RidgePath(*fields)
 
@@ -240,7 +240,7 @@ class GaussianRidge:
             Each setting's gamma, and the exact fits. None if, for any output, the exact errors show that the sketch
             misjudged the best gamma or underrated the next. The whole grid must then be searched.
         """
-        by_gamma = side_by_side(
+        by_gamma = parallel_map(
             lambda gamma: self._sketch_errors(gamma, strengths), gammas.unbind(), gammas.device
         )
         errors = torch.stack(by_gamma).cpu().numpy()  # (gammas, strengths, outputs)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, one_hot
 
-from hsinet.errors import InputError, number
+from hsinet.errors import InputError, check_number
 from hsinet.evaluation.study import Task
-from hsinet.idle import Use
+from hsinet.idle import ConfigContext
 from hsinet.numerics.arrays import (
     CHUNK_ROWS,
     TALL_ROWS,
@@ -18,9 +18,9 @@ from hsinet.numerics.arrays import (
     compress_keeping_products,
     gram,
     padded_rows,
-    standardised,
+    standardise_columns,
 )
-from hsinet.numerics.execution import CACHE_FLOATS, as_tensor, batch_slices, side_by_side
+from hsinet.numerics.execution import CACHE_FLOATS, as_tensor, batch_slices, parallel_map
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.model import OneByOneModel, State, TrainingSet
 from hsinet.solvers.ridge import CHOLESKY_COPIES, multiply_each, ridge_weights
@@ -40,10 +40,10 @@ class LDAModel(OneByOneModel):
 
     def __init__(self, preprocess: Preprocess | None = None, shrinkage: float | None = None) -> None:
         super().__init__(preprocess)
-        self.shrinkage = None if shrinkage is None else number("model.shrinkage", shrinkage, below=1)
+        self.shrinkage = None if shrinkage is None else check_number("model.shrinkage", shrinkage, below=1)
 
     @classmethod
-    def uses_inner_folds(cls, use: Use) -> bool:
+    def uses_inner_folds(cls, use: ConfigContext) -> bool:
         return use["model.shrinkage"] is None
 
     def check_for_commands(self, task: Task) -> None:
@@ -81,10 +81,10 @@ class LDAModel(OneByOneModel):
             compressed = compress_keeping_moments(
                 train.x.__getitem__, torch.arange(len(train.x), device=train.x.device)
             )
-            _, mean, gain = standardised(compressed, self.preprocess.scale)
+            _, mean, gain = standardise_columns(compressed, self.preprocess.scale)
             slopes, intercepts = tall_discriminants(train.x, train.y, mean, gain, shrinkage)
         else:
-            x, mean, gain = standardised(train.x, self.preprocess.scale)
+            x, mean, gain = standardise_columns(train.x, self.preprocess.scale)
             slopes, intercepts = discriminants(x, train.y, [shrinkage])
         return {"mean": mean, "slopes": slopes[0] * gain[:, None], "intercepts": intercepts[0]}
 
@@ -101,7 +101,9 @@ class LDAModel(OneByOneModel):
             held_out = folds == folds.unique()[batch, None]
             train_rows, is_train = padded_rows(~held_out)
             test_rows, is_test = padded_rows(held_out)
-            x, mean, gain = standardised(embedding(train_rows, train.x), self.preprocess.scale, real=is_train)
+            x, mean, gain = standardise_columns(
+                embedding(train_rows, train.x), self.preprocess.scale, real=is_train
+            )
             slopes, intercepts = discriminants(x, train.y[train_rows] * is_train[..., None], SHRINKAGES)
             test_x = (embedding(test_rows, train.x) - mean[:, None]) * gain[:, None]
             errors = (multiply_each(test_x, slopes) + intercepts).softmax(-1) - train.y[test_rows][:, None]
@@ -109,7 +111,7 @@ class LDAModel(OneByOneModel):
 
         fold_bytes = 8 * (CHOLESKY_COPIES * len(SHRINKAGES) * min(rows, bands) ** 2 + 4 * rows * bands)
         batches = batch_slices(len(train.sizes), fold_bytes, device, CACHE_FLOATS // (rows * bands))
-        scores = torch.stack(side_by_side(brier_scores, batches, device)).sum(0)
+        scores = torch.stack(parallel_map(brier_scores, batches, device)).sum(0)
         return SHRINKAGES[int(scores.argmin())]
 
 
@@ -161,7 +163,7 @@ def _discriminants_from_deviations(
     rows = counts.sum(-1, keepdim=True)
     unshrunk = max(shrinkages) == 0
     if unshrunk:  # scale as MASS::lda does, which matters only if the covariance is singular
-        within, _, gain = standardised(within)
+        within, _, gain = standardise_columns(within)
         means = means * gain[..., None]
     degrees_of_freedom = (rows - (counts > 0).sum(-1, keepdim=True)).clamp(min=1)
     variance = torch.linalg.matrix_norm(within, keepdim=True).square() / (

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
-from hsinet.idle import IdleRule, Use
+from hsinet.idle import ConfigContext, IdleRule
 from hsinet.numerics.arrays import fold_sizes
-from hsinet.numerics.execution import CPU, as_tensor, exact_float32, side_by_side
+from hsinet.numerics.execution import CPU, as_tensor, exact_float32, parallel_map
 from hsinet.preprocessing.pipeline import Preprocess
 
 _FORWARD_BYTES = 64 * 2**20  # the memory that one chunk of rows may use in ``predict``
@@ -75,19 +75,19 @@ class TorchModel(nn.Module):
         ),
         IdleRule(
             "model.class_weight",
-            lambda use: use.numbers_only or use.command == "select",
+            lambda use: use.has_only_numeric_targets or use.command == "select",
             "on numbers. Leave it out, or add task=classification if they are class codes.",
             unless="model.class_weight=null",
         ),
         IdleRule(
             "model.joint",
-            lambda use: use.single_traits,
+            lambda use: use.fits_traits_separately,
             "unless there are several numeric targets that use the same bands.",
             unless="model.joint=false",
         ),
         IdleRule(
             "model.rank model.head.rank",
-            lambda use: use.single_traits,
+            lambda use: use.fits_traits_separately,
             "unless there are several numeric targets that use the same bands.",
             unless="model.rank=1 model.rank=null model.head.rank=1 model.head.rank=null",
         ),
@@ -100,7 +100,7 @@ class TorchModel(nn.Module):
         self.members: Sequence[Member] = [Member(np.zeros(0, bool))]
 
     @classmethod
-    def uses_inner_folds(cls, use: Use) -> bool:
+    def uses_inner_folds(cls, use: ConfigContext) -> bool:
         """Return whether the model may use inner cross-validation under the settings in ``use``.
 
         Only hsinet's built-in models are asked. The answer decides whether settings for inner folds have any effect.
@@ -108,7 +108,7 @@ class TorchModel(nn.Module):
         return True
 
     @classmethod
-    def trains_networks(cls, use: Use) -> bool:
+    def trains_networks(cls, use: ConfigContext) -> bool:
         """Return whether this closed-form model trains networks inside ``solve`` under the settings in ``use``."""
         return False
 
@@ -271,16 +271,16 @@ class TrainingSet:
         These are all rows if there are at most ``2 * landmarks``, and otherwise ``landmarks`` random rows.
         """
         most = landmarks if len(self.x) > 2 * landmarks else len(self.x)
-        return as_tensor(self.some_rows(most), self.x.device)
+        return as_tensor(self.random_rows(most), self.x.device)
 
     def sample(self, most: int) -> "TrainingSet":
         """Return a training set with a random sample of at most ``most`` of these rows."""
-        rows = self.some_rows(most)
+        rows = self.random_rows(most)
         index = as_tensor(rows, self.x.device)
         groups = np.unique(self.groups[rows], return_inverse=True)[1]
         return replace(self, x=self.x[index], y=self.y[index], groups=groups, folds=self.folds[rows])
 
-    def some_rows(self, most: int) -> np.ndarray:
+    def random_rows(self, most: int) -> np.ndarray:
         """Return at most ``most`` random row numbers in ascending order. The same seed gives the same rows."""
         return np.sort(np.random.default_rng([self.seed, most]).permutation(len(self.x))[:most])
 
@@ -323,7 +323,7 @@ class OneByOneModel(TorchModel):
         fit, column = self.place[0, output].tolist()
         return self.parts(self._state(0, fit), column)
 
-    def thinned(self, samples: Samples, member: Member) -> Member:
+    def subsample_member(self, samples: Samples, member: Member) -> Member:
         """Return the member with the training rows to use: all of them, unless a subclass takes a sample."""
         return member
 
@@ -341,7 +341,7 @@ class OneByOneModel(TorchModel):
 
         def run_job(job: _FitJob) -> State:
             """Select one job's training rows and targets, and fit them."""
-            rows, groups, folds = _rows_by_fold(pack.samples, self.thinned(pack.samples, job.member))
+            rows, groups, folds = _rows_by_fold(pack.samples, self.subsample_member(pack.samples, job.member))
             index = as_tensor(rows, pack.x.device)
             x = spectra[job.member_index % len(spectra)].index_select(0, index)
             y = pack.y[index][:, job.columns]
@@ -349,7 +349,7 @@ class OneByOneModel(TorchModel):
 
         # A few fits run one after another, each on all cores. Only one of them is then in memory.
         few = len(jobs) < 8 * torch.get_num_threads()
-        states = [run_job(job) for job in jobs] if few else side_by_side(run_job, jobs, pack.x.device)
+        states = [run_job(job) for job in jobs] if few else parallel_map(run_job, jobs, pack.x.device)
         for name in list(states[0]):
             tensors = [state.pop(name) for state in states]
             largest_shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
@@ -378,7 +378,7 @@ class OneByOneModel(TorchModel):
         if x.requires_grad:  # torch's gradient mode is set per thread, so stay on this thread
             return torch.stack([self._predict_member(index, own) for index, own in enumerate(spectra)])
         return torch.stack(
-            side_by_side(
+            parallel_map(
                 lambda index: self._predict_member(index, spectra[index]), range(len(spectra)), x.device
             )
         )
@@ -393,7 +393,7 @@ class OneByOneModel(TorchModel):
                 if len(rows):
                     predicted[index, rows] = self._predict_member(index, spectra[index, rows])
 
-        side_by_side(predict_member, range(len(spectra)), pack.x.device)
+        parallel_map(predict_member, range(len(spectra)), pack.x.device)
         return predicted
 
     def _predict_member(self, index: int, x: Tensor) -> Tensor:

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from hsinet.errors import one_of, whole
+from hsinet.errors import check_choice, check_integer
 from hsinet.evaluation.splits import Member
-from hsinet.idle import IdleRule, Use
+from hsinet.idle import ConfigContext, IdleRule
 from hsinet.numerics.arrays import (
     TALL_ROWS,
     TUNING_ROWS,
@@ -35,10 +35,10 @@ from hsinet.numerics.arrays import (
 from hsinet.numerics.execution import (
     CACHE_FLOATS,
     as_tensor,
+    autograd_enabled,
     gpu_batch_bytes,
     group_sums,
-    ordinary_autograd,
-    side_by_side,
+    parallel_map,
 )
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.blend import fit_inverse_temperature
@@ -87,14 +87,14 @@ class PLSModel(TorchModel):
     ) -> None:
         super().__init__(preprocess)
         self.choose = components is None
-        self.most = whole("model.max_components", max_components, most=MAX_COMPONENTS)
+        self.most = check_integer("model.max_components", max_components, most=MAX_COMPONENTS)
         if components is not None:
-            self.most = whole("model.components", components, most=MAX_COMPONENTS)
-        self.joint = one_of("model.joint", joint, (True, False))
-        self.choose_by = one_of("model.choose_by", choose_by, ("rows", "groups"))
+            self.most = check_integer("model.components", components, most=MAX_COMPONENTS)
+        self.joint = check_choice("model.joint", joint, (True, False))
+        self.choose_by = check_choice("model.choose_by", choose_by, ("rows", "groups"))
 
     @classmethod
-    def uses_inner_folds(cls, use: Use) -> bool:
+    def uses_inner_folds(cls, use: ConfigContext) -> bool:
         return use["model.components"] is None
 
     def solve(self, pack: Pack) -> None:
@@ -110,7 +110,7 @@ class PLSModel(TorchModel):
         # Members can share XᵀX only if they see the same spectra. A wide table never forms XᵀX.
         can_share = len(spectra) == 1 and spectra.shape[1] > spectra.shape[2] / 2
         parts = [
-            tuned_pls(
+            fit_tuned_pls(
                 x,
                 pack.y,
                 inner_folds,
@@ -144,7 +144,7 @@ class PLSModel(TorchModel):
         inner = pack.samples.inner_fold_count if self.choose else 0
         components = min(self.most, spectra.shape[2])
         fit = partial(
-            tall_pls, components=components, scale=self.preprocess.scale, inner=inner, groups=groups
+            fit_tall_pls, components=components, scale=self.preprocess.scale, inner=inner, groups=groups
         )
         targets = [pack.y] if self.joint or self.task.classes else pack.y.split(1, 1)
         by_member = [
@@ -162,7 +162,7 @@ class PLSModel(TorchModel):
         scores = (self.coefficients @ self.preprocess.transform(x).squeeze(0).mT).mT + self.intercept[:, None]
         return (scores * self.sharpness[:, None, None]).softmax(-1) if self.task.classes else scores
 
-    @ordinary_autograd()
+    @autograd_enabled()
     def linear(self) -> tuple[Tensor, Tensor] | None:
         """Return the first member's coefficients (bands, outputs) and intercepts on raw spectra.
 
@@ -212,7 +212,7 @@ class TunedPLS(NamedTuple):
         return cls(*(torch.cat(field, dim) for field in zip(*parts, strict=True)))
 
 
-def tuned_pls(
+def fit_tuned_pls(
     x: Tensor,
     y: Tensor,
     folds: Tensor,
@@ -262,7 +262,7 @@ def tuned_pls(
 
 @dataclass
 class _Solver:
-    """The table and the settings that all PLS fits of one :func:`tuned_pls` call share."""
+    """The table and the settings that all PLS fits of one :func:`fit_tuned_pls` call share."""
 
     moments: Moments
     # (bands, rows) if ``moments`` holds the spectra's coordinates in this orthonormal basis.
@@ -318,7 +318,7 @@ class _Solver:
             and members_per_thread * (inner + 1) * targets >= _FULL_SPEED_VECTORS // 2
         ):
             chunks = even_slices(len(folds), max(1, min(chunk_size, members_per_thread)))
-            return TunedPLS.concatenate(side_by_side(solve_chunk, chunks, folds.device))
+            return TunedPLS.concatenate(parallel_map(solve_chunk, chunks, folds.device))
         return TunedPLS.concatenate(
             [solve_chunk(members) for members in even_slices(len(folds), max(1, chunk_size))]
         )
@@ -399,13 +399,13 @@ class _Solver:
         return vectors if self.basis is None else vectors @ self.basis.T
 
 
-def tall_pls(
+def fit_tall_pls(
     x: Tensor, y: Tensor, folds: Tensor, components: int, *, scale: bool, inner: int, groups: Tensor | None
 ) -> tuple[TunedPLS, Tensor]:
     """Fit one PLS2 model to a table of very many rows, without copying the table.
 
     The number of components is chosen on a sample of the rows. The final fit is exact: it uses a few synthetic rows
-    with the means and covariances of all training rows. The arguments are those of :func:`tuned_pls`, but ``folds``
+    with the means and covariances of all training rows. The arguments are those of :func:`fit_tuned_pls`, but ``folds``
     is (rows,), and a row must have either all targets or none.
 
     Returns:
@@ -414,7 +414,7 @@ def tall_pls(
     rows = ((folds >= 0) & ~y[:, 0].isnan()).nonzero()[:, 0]
     drawn = np.sort(np.random.default_rng(0).permutation(len(rows))[:TUNING_ROWS])
     sample = rows[torch.as_tensor(drawn, device=x.device)]
-    fit = partial(tuned_pls, scale=scale, joint=True)
+    fit = partial(fit_tuned_pls, scale=scale, joint=True)
     sample_groups = None if groups is None else groups[sample]
     tuned = fit(x[sample], y[sample], folds[None, sample], components, inner=inner, groups=sample_groups)
     inverse_temperature = fit_inverse_temperature(tuned.held_out.mT, y[sample], folds[None, sample] >= 0)

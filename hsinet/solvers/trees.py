@@ -21,10 +21,10 @@ from numba import njit
 from numba.cpython.unsafe import numbers
 from torch import Tensor
 
-from hsinet.errors import InputError, one_of, whole
+from hsinet.errors import InputError, check_choice, check_integer
 from hsinet.evaluation.study import Samples
-from hsinet.idle import IdleRule, Use
-from hsinet.numerics.execution import CPU, as_tensor, side_by_side
+from hsinet.idle import ConfigContext, IdleRule
+from hsinet.numerics.execution import CPU, as_tensor, parallel_map
 from hsinet.preprocessing.pipeline import Preprocess
 from hsinet.solvers.model import OneByOneModel, State, TrainingSet
 
@@ -68,20 +68,20 @@ class ForestModel(OneByOneModel):
         joint: bool = False,
     ) -> None:
         super().__init__(preprocess)
-        self.search = one_of("model.thresholds", thresholds, ("best", "random")) == "best"
-        self.trees = whole("model.trees", trees, most=20_000)
-        self.min_leaf = whole("model.min_leaf", min_leaf)
+        self.search = check_choice("model.thresholds", thresholds, ("best", "random")) == "best"
+        self.trees = check_integer("model.trees", trees, most=20_000)
+        self.min_leaf = check_integer("model.min_leaf", min_leaf)
         if features != "sqrt" and not (type(features) in (int, float) and 0 < float(features) <= 1):
             raise InputError(
                 f"model.features must be sqrt, or a share above 0 and up to 1, not {features!r}."
             )
         self.features = features
-        self.bootstrap = one_of("model.bootstrap", bootstrap, (True, False))
-        self.balanced = one_of("model.class_weight", class_weight, (None, "balanced")) is not None
-        self.joint = one_of("model.joint", joint, (True, False))
+        self.bootstrap = check_choice("model.bootstrap", bootstrap, (True, False))
+        self.balanced = check_choice("model.class_weight", class_weight, (None, "balanced")) is not None
+        self.joint = check_choice("model.joint", joint, (True, False))
 
     @classmethod
-    def uses_inner_folds(cls, use: Use) -> bool:
+    def uses_inner_folds(cls, use: ConfigContext) -> bool:
         return False
 
     def learn(self, train: TrainingSet) -> State:
@@ -104,7 +104,7 @@ class ForestModel(OneByOneModel):
             draws = self._draw_rows(train.groups, min(_TREES_PER_BATCH, self.trees - first_tree), random)
             return self._grow_batch(x, ranks, scaled, row_weights * draws, random)
 
-        batches = side_by_side(grow_from, range(0, self.trees, _TREES_PER_BATCH), CPU)
+        batches = parallel_map(grow_from, range(0, self.trees, _TREES_PER_BATCH), CPU)
         importance = np.sum([batch.explained for batch in batches], 0).clip(0)
         state = {
             "links": _concatenate_trees([batch.links for batch in batches]),
@@ -128,7 +128,7 @@ class ForestModel(OneByOneModel):
             return votes / len(links)
 
         chunks = np.split(_to_float32_array(x), range(1024, len(x), 1024))
-        return as_tensor(np.concatenate(side_by_side(predict_chunk, chunks, CPU)), x.device)
+        return as_tensor(np.concatenate(parallel_map(predict_chunk, chunks, CPU)), x.device)
 
     def diagnostics(self) -> dict[str, np.ndarray]:
         """Return each band's importance (its share of the explained variance) and any out-of-bag accuracy."""

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.numerics.arrays import gram, principal_components, standardised
-from hsinet.numerics.execution import CACHE_FLOATS, batch_slices, group_sums, side_by_side
+from hsinet.numerics.arrays import gram, principal_components, standardise_columns
+from hsinet.numerics.execution import CACHE_FLOATS, batch_slices, group_sums, parallel_map
 from hsinet.preprocessing.views import FINE, Treatment, View
 from hsinet.solvers.blend import exponential_weights
 from hsinet.solvers.ridge import (
@@ -113,7 +113,7 @@ def fit_views(views: Sequence[View], treated: Mapping[Treatment, Tensor], rows: 
         return list(zip(batch.numbers, fits, strict=True))
 
     batches = _plan_batches(views, [len(columns) for columns in features], rows)
-    fitted = dict(chain.from_iterable(side_by_side(fit, batches, device)))
+    fitted = dict(chain.from_iterable(parallel_map(fit, batches, device)))
     return [fitted[number] for number in range(len(views))]
 
 
@@ -169,7 +169,7 @@ def _fit_batch(views: Sequence[View], x: Tensor, widths: list[int], form: Form, 
     """
     curved = views[0].curved
     strengths = x.new_tensor(STRENGTHS)
-    x, mean, gain = standardised(x, x.new_tensor([[view.scale] for view in views]))
+    x, mean, gain = standardise_columns(x, x.new_tensor([[view.scale] for view in views]))
     to_unit_variance = (x.square().sum((1, 2), keepdim=True) / x.shape[1]).clamp(min=_TINY).rsqrt()
     x.mul_(to_unit_variance)
     gain = gain * to_unit_variance[:, 0]
@@ -459,7 +459,7 @@ class LearntProblem(NamedTuple):
             return self._sample(_MAX_ROWS_FACTOR * self.metric_rows).fit()
         view = self.view
         offset = self.y.mean(0)
-        x, mean, gain = standardised(self.x)
+        x, mean, gain = standardise_columns(self.x)
         to_unit_norm = x.square().sum(1).mean().clamp(min=_TINY).rsqrt()
         scaled = self._replace(x=x.mul_(to_unit_norm), y=self.y - offset)
         sample = scaled._sample(self.metric_rows)

@@ -11,26 +11,26 @@ from torch import Tensor
 
 from hsinet.building import Config
 from hsinet.errors import InputError
-from hsinet.evaluation.conformal import LEVELS, margins
-from hsinet.evaluation.held_out import HeldOut, held_out
-from hsinet.evaluation.importance import MOST_FOLDS, band_importance, probe_rows
-from hsinet.evaluation.splits import Member, refit
+from hsinet.evaluation.conformal import COVERAGE_LEVELS, conformal_half_widths
+from hsinet.evaluation.held_out import HeldOut, collect_held_out
+from hsinet.evaluation.importance import MAX_IMPORTANCE_FOLDS, band_importance, choose_importance_rows
+from hsinet.evaluation.splits import Member, refit_member
 from hsinet.evaluation.study import Samples, Study
-from hsinet.inference.fine_tuning import read_start
+from hsinet.inference.fine_tuning import read_starting_point
 from hsinet.inference.input_check import InputCheck
 from hsinet.inference.predictor import TaskModel
 from hsinet.inference.spec import ModelSpec
 from hsinet.inference.training_record import TrainingRecord
-from hsinet.numerics.execution import CPU, as_tensor, seeded
+from hsinet.numerics.execution import CPU, as_tensor, fixed_torch_seed
 from hsinet.progress import progress
 from hsinet.solvers.model import TorchModel
-from hsinet.training.dispatch import FitRequest, dispatching
-from hsinet.training.engine import Fitted
+from hsinet.training.dispatch import FitRequest, open_dispatcher
+from hsinet.training.engine import FitResults
 from hsinet.training.settings import FitSettings
 
 
 @dataclass(frozen=True, eq=False)
-class Validated:
+class CrossValidation:
     """The result of cross-validating one model on one task: its held-out predictions, and its refit on all rows."""
 
     spec: ModelSpec
@@ -42,13 +42,17 @@ class Validated:
     fold_states: Sequence[tuple[Member, Mapping[str, Tensor]]] = ()  # for the folds whose models were kept
 
     @classmethod
-    def of(cls, spec: ModelSpec, samples: Samples, folds: Sequence[Member], fitted: Fitted) -> "Validated":
+    def from_fits(
+        cls, spec: ModelSpec, samples: Samples, folds: Sequence[Member], fitted: FitResults
+    ) -> "CrossValidation":
         """Collect the results from ``fitted``, whose members are the ``folds`` and then the refit on all rows.
 
         Raises:
             InputError: If training diverged.
         """
-        by_target = held_out(samples.task.targets, samples.task.classes, samples.y, folds, fitted.predictions)
+        by_target = collect_held_out(
+            samples.task.targets, samples.task.classes, samples.y, folds, fitted.predictions
+        )
         refit_state = fitted.states[len(folds)]
         predictions = [target.probabilities if target.classes else target.predicted for target in by_target]
         refuse_diverged(spec.name, refit_state, predictions)
@@ -69,7 +73,9 @@ class Validated:
         samples = self.samples
         folds = [fold for fold, _ in self.fold_states] or [Member(samples.known)]
         models = (self.spec.build(samples.task, state) for _, state in self.fold_states)
-        by_fold = zip(models if self.fold_states else [self.model], probe_rows(samples, folds), strict=True)
+        by_fold = zip(
+            models if self.fold_states else [self.model], choose_importance_rows(samples, folds), strict=True
+        )
         return np.stack([_importance(model, samples.x[rows]) for model, rows in by_fold])
 
     def part(self, ids: np.ndarray | None = None) -> TaskModel:
@@ -82,7 +88,9 @@ class Validated:
         init_from = self.spec.model.get("init_from")
         input_check, record = describe_training(samples, self.model, init_from, ids, self.held_out[0])
         interval_margins = [
-            margins(target.predicted - target.observed, samples.groups[target.rows], target.rows)
+            conformal_half_widths(
+                target.predicted - target.observed, samples.groups[target.rows], target.rows
+            )
             for target in self.held_out
             if not target.classes
         ]
@@ -90,14 +98,14 @@ class Validated:
             asdict(self.spec),
             self.model,
             input_check,
-            np.reshape(interval_margins, (-1, len(LEVELS))),
+            np.reshape(interval_margins, (-1, len(COVERAGE_LEVELS))),
             record,
         )
 
 
-def validate(
+def cross_validate(
     config: Config, study: Study, logs: Path | None = None, config_dir: Path | str | None = None
-) -> list[Validated]:
+) -> list[CrossValidation]:
     """Cross-validate the configured model on each task of a study, and refit it on all rows.
 
     Args:
@@ -106,17 +114,17 @@ def validate(
         logs: The folder for an experiment logger's files.
         config_dir: The user's folder of configs and code, which is sent to a cluster's workers.
     """
-    settings = FitSettings.of(config)
-    members = [*study.folds, refit(study.folds)]
-    keep = [*range(len(study.folds))[:MOST_FOLDS], len(study.folds)]
+    settings = FitSettings.from_config(config)
+    members = [*study.folds, refit_member(study.folds)]
+    keep = [*range(len(study.folds))[:MAX_IMPORTANCE_FOLDS], len(study.folds)]
     requests = [FitRequest(settings, task, members, keep) for task in study.tasks]
     with (
-        dispatching(config["launcher"], config_dir, logs) as dispatch,
+        open_dispatcher(config["launcher"], config_dir, logs) as dispatch,
         progress(f"Fitting {settings.spec.name}", len(members) * len(study.tasks)) as advance,
     ):
         fitted = dispatch.fit_all(requests, advance)
     return [
-        Validated.of(settings.spec, task, study.folds, fit)
+        CrossValidation.from_fits(settings.spec, task, study.folds, fit)
         for task, fit in zip(study.tasks, fitted, strict=True)
     ]
 
@@ -140,9 +148,9 @@ def describe_training(
     bands = samples.task.bands
     groups = samples.groups[samples.known]
     input_check = InputCheck.fit(bands, model.preprocess.columns, samples.known_spectra(), groups)
-    record = TrainingRecord.of(samples, input_check.used, ids, held)
+    record = TrainingRecord.from_samples(samples, input_check.used, ids, held)
     if start:
-        record = read_start(Path(start), samples.task).continued(record, bands[input_check.used])
+        record = read_starting_point(Path(start), samples.task).extend_record(record, bands[input_check.used])
     return input_check, record
 
 
@@ -151,14 +159,14 @@ def _importance(model: TorchModel, x: np.ndarray) -> np.ndarray:
 
     def predict(spectra: np.ndarray) -> np.ndarray:
         # A user's module may draw random numbers, and the caller may have turned autocast on.
-        with seeded(0, CPU), torch.autocast("cpu", enabled=False):
+        with fixed_torch_seed(0, CPU), torch.autocast("cpu", enabled=False):
             return model.predict(as_tensor(spectra))[0].double().numpy()
 
     preprocess = model.preprocess
     return band_importance(predict, x, preprocess.columns, preprocess.bands, bool(model.task.classes))
 
 
-def diverged(state: Mapping[str, Tensor], predictions: Sequence[np.ndarray]) -> bool:
+def has_diverged(state: Mapping[str, Tensor], predictions: Sequence[np.ndarray]) -> bool:
     """Return whether training diverged: a network weight in ``state`` is NaN, or a prediction is not finite."""
     has_nan_weights = any(
         weights.isnan().any() for name, weights in state.items() if name.startswith("weights.")
@@ -168,7 +176,7 @@ def diverged(state: Mapping[str, Tensor], predictions: Sequence[np.ndarray]) -> 
 
 def refuse_diverged(name: str, state: Mapping[str, Tensor], predictions: Sequence[np.ndarray]) -> None:
     """Raise ``InputError`` if the model called ``name`` has NaN weights, or predictions that are not finite."""
-    if diverged(state, predictions):
+    if has_diverged(state, predictions):
         raise InputError(
             f"Training {name} diverged: its weights or predictions are not finite. Lower model.lr."
         )

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from hsinet.building import Config, build, own_code
+from hsinet.building import Config, build, user_python_files
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples
 from hsinet.numerics.arrays import even_slices
-from hsinet.training.engine import Fitted, PackJob, fit_pack, fit_packs, plan_packs
+from hsinet.training.engine import FitResults, PackJob, fit_pack, fit_packs, plan_packs
 from hsinet.training.monitoring import Advance, logged_run
 from hsinet.training.settings import FitSettings
 
@@ -48,7 +48,7 @@ class Dispatcher:
 
     def fit(
         self, requests: Sequence[FitRequest], advance: Advance
-    ) -> Iterator[tuple[int, list[int], Fitted]]:
+    ) -> Iterator[tuple[int, list[int], FitResults]]:
         """Fit all requests, and yield each pack as soon as it is done. ``advance`` receives the progress.
 
         Yields:
@@ -72,7 +72,7 @@ class Dispatcher:
             advance(len(chosen))
             yield number, chosen, future.result()
 
-    def fit_all(self, requests: Sequence[FitRequest], advance: Advance) -> list[Fitted]:
+    def fit_all(self, requests: Sequence[FitRequest], advance: Advance) -> list[FitResults]:
         """Fit requests that share their settings, one for each task, and return each request's results.
 
         If the settings name an experiment logger, all the fits are logged as one run.
@@ -80,7 +80,7 @@ class Dispatcher:
         with logged_run(requests[0].settings, requests[0].samples.task, self.logs) as log_curves:
             packs = sorted(self.fit(requests, advance), key=lambda pack: pack[1])
             fitted = [
-                Fitted.joined([fit for pack_request, _, fit in packs if pack_request == number])
+                FitResults.concatenate([fit for pack_request, _, fit in packs if pack_request == number])
                 for number in range(len(requests))
             ]
             log_curves(
@@ -90,7 +90,7 @@ class Dispatcher:
 
     def fit_members(
         self, settings: FitSettings, samples: Samples, members: Sequence[Member], keep: Collection[int] = ()
-    ) -> Fitted:
+    ) -> FitResults:
         """Fit one model to each member's training rows, without a progress bar.
 
         ``keep`` lists the numbers of the members whose fitted tensors are returned too.
@@ -123,7 +123,9 @@ class Dispatcher:
 
 
 @contextmanager
-def dispatching(launcher: Config, config_dir: Path | str | None, logs: Path | None) -> Iterator[Dispatcher]:
+def open_dispatcher(
+    launcher: Config, config_dir: Path | str | None, logs: Path | None
+) -> Iterator[Dispatcher]:
     """Start the configured ``launcher``, and provide a :class:`Dispatcher` for it in this block.
 
     A cluster's workers are sent the Python files in ``config_dir``. ``logs`` is the folder for an experiment logger.
@@ -132,7 +134,7 @@ def dispatching(launcher: Config, config_dir: Path | str | None, logs: Path | No
         if isinstance(executor, ThreadPoolExecutor):  # no pool is needed, since one pack uses all cores
             yield Dispatcher(logs=logs)
             return
-        for file in own_code(config_dir):
+        for file in user_python_files(config_dir):
             executor.install(file)
         yield Dispatcher(executor, logs)
 

@@ -30,7 +30,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from hsinet.datamodules.rows import shuffled
+from hsinet.datamodules.rows import shuffled_loader
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples
@@ -40,11 +40,11 @@ from hsinet.numerics.arrays import even_slices
 from hsinet.numerics.execution import (
     CPU,
     SharedContext,
+    autograd_enabled,
     device_lock,
     exact_float32,
+    fixed_torch_seed,
     is_out_of_memory,
-    ordinary_autograd,
-    seeded,
 )
 from hsinet.parallel.machine import free_memory
 from hsinet.solvers.model import Pack, TorchModel
@@ -77,7 +77,7 @@ class PackJob(NamedTuple):
 
 
 @dataclass
-class Fitted:
+class FitResults:
     """The results of several fits (members): held-out predictions, diagnostics and, if asked for, fitted tensors."""
 
     predictions: np.ndarray  # (members, rows, outputs); NaN in a member's training rows, or if it diverged
@@ -87,7 +87,7 @@ class Fitted:
     seconds: float = 0.0
 
     @classmethod
-    def joined(cls, packs: Sequence["Fitted"]) -> "Fitted":
+    def concatenate(cls, packs: Sequence["FitResults"]) -> "FitResults":
         """Concatenate the results of several packs, with their members numbered consecutively."""
         if len(packs) == 1:
             return packs[0]
@@ -162,7 +162,7 @@ class _PackModule(LightningModule):
             loop.collect()
 
 
-def fit_packs(jobs: Sequence[PackJob], advance: Advance) -> Iterator[Fitted]:
+def fit_packs(jobs: Sequence[PackJob], advance: Advance) -> Iterator[FitResults]:
     """Fit each job's pack, and yield the results in the order of the jobs.
 
     On a GPU, consecutive packs of networks run at the same time if they fit in memory together.
@@ -181,7 +181,7 @@ def fit_pack(
     members: Sequence[Member],
     keep: Collection[int] = (),
     advance: Advance | None = None,
-) -> Fitted:
+) -> FitResults:
     """Fit all ``members`` in one ``Trainer.fit``. If memory runs out, fit each half of them in turn.
 
     The arguments and the result can be pickled, so this can run on a cluster's worker.
@@ -202,15 +202,15 @@ def fit_pack(
     half = len(members) // 2
     first = fit_pack(settings, samples, members[:half], [i for i in keep if i < half], advance)
     second = fit_pack(settings, samples, members[half:], [i - half for i in keep if i >= half], advance)
-    return Fitted.joined([first, second])
+    return FitResults.concatenate([first, second])
 
 
-def _fit(jobs: Sequence[PackJob], advance: Advance) -> list[Fitted]:
+def _fit(jobs: Sequence[PackJob], advance: Advance) -> list[FitResults]:
     """Build each job's model, and fit all of them in one ``Trainer.fit``."""
     return fit_models([job.settings.spec.build(job.samples.task) for job in jobs], jobs, advance)
 
 
-def fit_models(models: Sequence[TorchModel], jobs: Sequence[PackJob], advance: Advance) -> list[Fitted]:
+def fit_models(models: Sequence[TorchModel], jobs: Sequence[PackJob], advance: Advance) -> list[FitResults]:
     """Fit each model to its job's members in one ``Trainer.fit``, and return the results for each model.
 
     There may be several models only if all are networks. The time taken is divided by their numbers of members.
@@ -242,7 +242,9 @@ def fit_models(models: Sequence[TorchModel], jobs: Sequence[PackJob], advance: A
     return fitted
 
 
-def _collect_results(model: TorchModel, job: PackJob, pack: Pack, training: PackTraining | None) -> Fitted:
+def _collect_results(
+    model: TorchModel, job: PackJob, pack: Pack, training: PackTraining | None
+) -> FitResults:
     """Return a fitted model's held-out predictions, diagnostics and wanted states. On a GPU, also free its memory.
 
     ``training`` is None unless the model is a pack of networks.
@@ -258,7 +260,7 @@ def _collect_results(model: TorchModel, job: PackJob, pack: Pack, training: Pack
     states = {index: model.member_state(index) for index in job.keep}
     if pack.x.device.type != "cpu":
         model.to("meta")  # frees the GPU's memory now
-    return Fitted(predictions, diagnostics, states)
+    return FitResults(predictions, diagnostics, states)
 
 
 def _fit_own_lightning(
@@ -269,11 +271,11 @@ def _fit_own_lightning(
     training, validation = model.to(settings.device).prepare(pack)
     module = cast(LightningModule, model.module)
     seed = model.members[0].seed
-    loaders = [shuffled(training, model.batch_size)]
+    loaders = [shuffled_loader(training, model.batch_size)]
     if validation and model.has_validation_step:
         loaders.append(DataLoader(validation, batch_size=model.batch_size))
     record = EpochRecord(training, validation, model.patience)
-    with TemporaryDirectory() as folder, seeded(seed, CPU), seeded(seed, pack.x.device):
+    with TemporaryDirectory() as folder, fixed_torch_seed(seed, CPU), fixed_torch_seed(seed, pack.x.device):
         options = {
             "gradient_clip_val": settings.gradient_clip_val,
             "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
@@ -324,7 +326,7 @@ def fit_within_memory(fit: Callable[[], Result], device: torch.device) -> Result
     """
     with device_lock(device):
         try:
-            with exact_float32, ordinary_autograd(), torch.autocast(device.type, enabled=False):
+            with exact_float32, autograd_enabled(), torch.autocast(device.type, enabled=False):
                 return fit()
         except Exception as error:
             if not is_out_of_memory(error):

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsinet.nn.network import LIMIT, Batch, Body, Head, Net, Weights, draw
+from hsinet.nn.network import HASH_LIMIT, Batch, Body, Head, Net, Weights, hash_random
 from hsinet.numerics.arrays import padded_rows
 from hsinet.training import graphs
 from hsinet.training.optimizer import FusedUpdates, Updates, UpdateSettings, clip_by_member, make_updates
@@ -91,7 +91,7 @@ class TrainingData:
         """
         network = torch.arange(len(self.target), device=rows.device)[:, None]
         weight = self.weight[network, rows] * real[..., None]
-        return self.target[network, rows], shares(weight)
+        return self.target[network, rows], normalise_weights(weight)
 
     @torch.no_grad()
     def loss(self, net: Net, weights: Weights, rows: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
@@ -107,7 +107,7 @@ class TrainingData:
         return floats if self.spectra.is_cpu else _GPU_CHUNK_FACTOR * floats
 
 
-def shares(weight: Tensor) -> Tensor:
+def normalise_weights(weight: Tensor) -> Tensor:
     """Normalise weights (..., batch, outputs) so that they sum to 1 in each batch. All-zero weights stay zero."""
     return weight / weight.sum((-2, -1), keepdim=True).clamp(min=1e-30)
 
@@ -255,8 +255,8 @@ class Epoch:
             (2, networks, slots): the row number at each position of the batches, and a random integer for it, which
             is 0 where the position is only padding.
         """
-        draws = draw(draw(self.keys, self.progress.epoch), self.slots)
-        order = draws.masked_fill(self.padding, LIMIT).argsort(dim=1, stable=True)
+        draws = hash_random(hash_random(self.keys, self.progress.epoch), self.slots)
+        order = draws.masked_fill(self.padding, HASH_LIMIT).argsort(dim=1, stable=True)
         rows = self.rows.gather(1, order.gather(1, self.wrapped_slots))
         return torch.stack([rows, draws.clamp(min=1).masked_fill_(self.padding, 0)])
 
@@ -346,8 +346,8 @@ class BudgetEpoch(Epoch):
             (2, networks, slots): the row number at each position, and a random integer for it, which is 0 for
             padding.
         """
-        draws = draw(draw(self.keys, self.progress.epoch), self.slots)
-        within = draw(draws, 1) % self.row_counts
+        draws = hash_random(hash_random(self.keys, self.progress.epoch), self.slots)
+        within = hash_random(draws, 1) % self.row_counts
         positions = (self.slots % self.batch_size * self.row_counts + within) // self.batch_size
         rows = self.rows.gather(1, positions)
         return torch.stack([rows, draws.clamp(min=1).masked_fill_(self.padding, 0)])

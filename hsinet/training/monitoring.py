@@ -265,7 +265,7 @@ class StandardisedError(Score):
         super().update(predicted / std, observed / std)
 
 
-def scores_for(task: Task, std: Sequence[float]) -> dict[str, Score]:
+def make_scores(task: Task, std: Sequence[float]) -> dict[str, Score]:
     """Return the metrics to log for a task, by name. ``std`` holds each target's SD in the training rows.
 
     With several targets, each also gets its own metrics, such as ``rmse/lignin``.
@@ -286,7 +286,7 @@ def _mean_squares(differences: Tensor, observed: Tensor) -> Tensor:
     return torch.where(known, differences, 0).square().sum(0) / known.sum(0)
 
 
-def curves_of(diagnostics: Diagnostics) -> dict[str, np.ndarray]:
+def learning_curves(diagnostics: Diagnostics) -> dict[str, np.ndarray]:
     """Return the learning curves among one fit's diagnostics: its losses, and whatever a user's module logged."""
     return {
         name: curve for name, curve in diagnostics.items() if name.partition("/")[0] in ("losses", "logged")
@@ -373,7 +373,7 @@ def _log_curves(logger: Logger, fits: Mapping[Task, Sequence[Diagnostics]]) -> N
 def _curves_by_name(diagnostics: Sequence[Diagnostics]) -> dict[str, list[np.ndarray]]:
     """Collect the learning curves of several fits by name, with training and validation losses as separate curves."""
     curves: dict[str, list[np.ndarray]] = {}
-    for fit in map(curves_of, diagnostics):
+    for fit in map(learning_curves, diagnostics):
         losses = fit.pop("losses", np.zeros((0, 2)))
         named = {name.removeprefix("logged/"): curve for name, curve in fit.items()}
         for name, curve in (named | {"training_loss": losses[:, 0], "validation_loss": losses[:, 1]}).items():

@@ -21,7 +21,7 @@ from hsinet.evaluation.study import Samples
 from hsinet.nn.mlp_blend import ViewNetworks
 from hsinet.nn.network import (
     CPU_STEP_BYTES,
-    LIMIT,
+    HASH_LIMIT,
     PATIENCE,
     Net,
     NetworkModel,
@@ -30,7 +30,7 @@ from hsinet.nn.network import (
     variant_count,
 )
 from hsinet.numerics.arrays import even_slices, fold_sizes, inverse_sd, padded_rows, targets_by_known_rows
-from hsinet.numerics.execution import CPU, as_tensor, seeded, side_by_side
+from hsinet.numerics.execution import CPU, as_tensor, fixed_torch_seed, parallel_map
 from hsinet.preprocessing.augmentation import Change
 from hsinet.solvers.blend import ridge_on_views, stacking_weights
 from hsinet.solvers.model import Pack, State, TrainingSet
@@ -48,7 +48,7 @@ from hsinet.training.epoch import (
 )
 from hsinet.training.optimizer import UpdateSettings
 from hsinet.training.recipe import (
-    RECORD,
+    RECIPE_RECORD,
     Recipe,
     as_diagnostic,
     auto_decay,
@@ -112,7 +112,7 @@ class PackTraining:
             MemberPlan(model, pack, index, data, trainer.max_epochs) for index in range(len(pack.members))
         ]
         self.data = _add_augmented_copies(model, pack, data)
-        self.keys = [int(generator.integers(LIMIT)) for generator in generators]
+        self.keys = [int(generator.integers(HASH_LIMIT)) for generator in generators]
         self._choose_recipes()
         self.plans = [
             member.network_plan(self.keys[member.first_network + seed], member.recipe, member.left_out(seed))
@@ -156,14 +156,16 @@ class PackTraining:
         weights = {name: weight.detach()[networks] for name, weight in model.named_weights().items()}
         data = self.data[networks]
         plans = [
-            member.network_plan(self.keys[member.first_network], recipe, member.spare_folds[0])
+            member.network_plan(self.keys[member.first_network], recipe, member.validation_folds[0])
             for member, recipe in trials
         ]
         with torch.autocast(device.type, torch.bfloat16, enabled=self.trainer.precision == "bf16-mixed"):
             for loop in self._make_loops(weights, data, plans):
                 train_to_end(loop)
 
-        rows, real = padded_rows(as_tensor(np.stack([member.spare_folds[0] for member, _ in trials]), device))
+        rows, real = padded_rows(
+            as_tensor(np.stack([member.validation_folds[0] for member, _ in trials]), device)
+        )
         net = Net(model.body, model.head, [plan.activation for plan in plans])
         losses = iter(data.loss(net, weights, rows, data.targets(rows, real)).tolist())
         for member in tuned:
@@ -212,7 +214,7 @@ class PackTraining:
             for member, outputs in zip(self.members, on_host, strict=True)
         ]
         epochs = np.array([history.best_epoch + 1 for history in self.histories])
-        return predicted, {"losses": self.curves(), "epochs": epochs, RECORD: records}
+        return predicted, {"losses": self.curves(), "epochs": epochs, RECIPE_RECORD: records}
 
     def _network_outputs(self, rows: Tensor) -> Iterator[Tensor]:
         """Yield the networks' outputs (members, ensemble, rows, outputs) for ``rows`` (members, rows), in chunks."""
@@ -313,11 +315,11 @@ class MemberPlan:
             self.patience = None  # no group can be held out for early stopping
 
         #: A mask (rows,) for each inner fold that a network may hold out, for stopping, tuning or blending.
-        self.spare_folds: list[np.ndarray] = []
+        self.validation_folds: list[np.ndarray] = []
         if self.patience or self.blends_ridge or len(self.candidates) > 1:
             self.folds = folds_to_choose_on(samples, member)
-            self.spare_folds = [self.folds == fold for fold in samples.spare_folds(self.folds)]
-        if not self.spare_folds:
+            self.validation_folds = [self.folds == fold for fold in samples.validation_folds(self.folds)]
+        if not self.validation_folds:
             self.candidates = [self.recipe]
             self.blends_ridge = False
         #: A mask (rows,) of the training rows on which the trained networks are scored, if that is needed.
@@ -338,8 +340,8 @@ class MemberPlan:
         They are used for its early stopping, and to weigh it against the ridge regression. If neither is needed, no
         row is left out.
         """
-        if self.spare_folds and (self.patience or self.blends_ridge):
-            return self.spare_folds[seed % len(self.spare_folds)]
+        if self.validation_folds and (self.patience or self.blends_ridge):
+            return self.validation_folds[seed % len(self.validation_folds)]
         return np.zeros_like(self.train)
 
     def network_plan(self, key: int, recipe: Recipe, left_out: np.ndarray) -> NetworkPlan:
@@ -480,7 +482,7 @@ def _training_data(
     return TrainingData(spectra.float().flatten(0, 1), first_row, gain, shift, *targets)
 
 
-def augmented(change: Change, x: Tensor) -> Tensor:
+def apply_augmentation(change: Change, x: Tensor) -> Tensor:
     """Apply an augmentation, which may be a user's own function, to a copy of the spectra, and check its result."""
     try:
         result = change(x.clone())
@@ -510,9 +512,9 @@ def _add_augmented_copies(model: NetworkModel, pack: Pack, data: TrainingData) -
         if change is None:
             return data
         block = data.inputs_of(index * model.ensemble, all_rows).repeat(1 + copies, 1, 1)
-        with seeded(member.seed, CPU), seeded(member.seed, x.device):
+        with fixed_torch_seed(member.seed, CPU), fixed_torch_seed(member.seed, x.device):
             for variant in block[1:]:
-                variant[train] = model.preprocess.for_member(augmented(change, x), index).float()
+                variant[train] = model.preprocess.for_member(apply_augmentation(change, x), index).float()
         blocks.append(block.flatten(0, 1))
     first_row = torch.arange(len(blocks), device=pack.x.device)[:, None] * len(blocks[0])
     # The blocks are standardised already.
@@ -554,7 +556,7 @@ def train_view_networks(
             rng = np.random.default_rng([train.seed, view, fold])
             rows = (train.folds != fold) | (len(folds) < 2)
             initial_weights.append(body.initial(rng) | head.initial(body.features, y.shape[1], rng))
-            key = int(rng.integers(LIMIT))
+            key = int(rng.integers(HASH_LIMIT))
             no_rows = np.zeros_like(rows)
             plan = NetworkPlan(
                 key, rows, no_rows, steps, recipe, "silu", dropout=0.0, patience=None, noise=noise
@@ -576,7 +578,7 @@ def train_view_networks(
         )
 
     networks_per_loop = len(plans) if graphs.on_gpu(device) else _CPU_VIEW_NETWORKS
-    side_by_side(train_part, even_slices(len(plans), networks_per_loop), device)
+    parallel_map(train_part, even_slices(len(plans), networks_per_loop), device)
     return weights
 
 

@@ -29,7 +29,7 @@ from hsinet.training.optimizer import FUSED, UpdateSettings
 #: The learning rates that ``model.tune`` tries. The high one suits most small networks, and the low one large ones.
 TRIED_RATES = (0.003, 0.03)
 #: The name of the diagnostic that records a member's recipe and errors, as JSON in an array of bytes.
-RECORD = "recipe"
+RECIPE_RECORD = "recipe"
 _DECAY_PER_ERROR = 6.0  # ``weight_decay=auto`` is this times the pilot's RMSE, in SDs of the target
 _CLASS_DECAY = 0.3  # ``weight_decay=auto`` for classes
 _UNREGULARISED_DECAY = (
@@ -217,7 +217,7 @@ def as_diagnostic(record: Mapping[str, Any]) -> np.ndarray:
 
 def _read_records(diagnostics: Sequence[Diagnostics], column: int) -> list[dict[str, Any]]:
     """Decode each member's recipe record. Of each list in it, keep the value for the target number ``column``."""
-    records = [json.loads(fit[RECORD].tobytes()) for fit in diagnostics if RECORD in fit]
+    records = [json.loads(fit[RECIPE_RECORD].tobytes()) for fit in diagnostics if RECIPE_RECORD in fit]
     return [
         {name: value[column] if isinstance(value, list) else value for name, value in record.items()}
         for record in records

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from hsinet.building import Config, dotted
-from hsinet.errors import InputError, number, one_of, some, whole
+from hsinet.building import Config, flatten_config
+from hsinet.errors import InputError, check_choice, check_integer, check_number, first_few
 from hsinet.idle import IdleRule
 from hsinet.inference.spec import ModelSpec
 from hsinet.numerics.execution import CPU
@@ -41,31 +41,33 @@ class TrainerSettings:
 
     def __post_init__(self) -> None:
         """Raise ``InputError`` for a setting whose value is not allowed."""
-        one_of("trainer.accelerator", self.accelerator, _ACCELERATORS)
-        one_of("trainer.precision", self.precision, ("32-true", "bf16-mixed"))
-        one_of("trainer.cuda_graphs", self.cuda_graphs, (True, False))
-        one_of("trainer.deterministic", self.deterministic, (None, True, False, "warn"))
+        check_choice("trainer.accelerator", self.accelerator, _ACCELERATORS)
+        check_choice("trainer.precision", self.precision, ("32-true", "bf16-mixed"))
+        check_choice("trainer.cuda_graphs", self.cuda_graphs, (True, False))
+        check_choice("trainer.deterministic", self.deterministic, (None, True, False, "warn"))
         if self.gradient_clip_val is not None:
-            number("trainer.gradient_clip_val", self.gradient_clip_val, least=1e-12)
+            check_number("trainer.gradient_clip_val", self.gradient_clip_val, least=1e-12)
         if self.pack_gigabytes is not None:
-            number("trainer.pack_gigabytes", self.pack_gigabytes)
+            check_number("trainer.pack_gigabytes", self.pack_gigabytes)
 
     @classmethod
-    def of(cls, section: Mapping[str, Any]) -> "TrainerSettings":
+    def from_config(cls, section: Mapping[str, Any]) -> "TrainerSettings":
         """Build the settings from the ``trainer`` section of a config. Raise ``InputError`` for an unknown key."""
         names = [setting.name for setting in fields(cls)]
         unknown = [key for key in section if key not in names]
         if unknown:
-            raise InputError(f"trainer has no setting {unknown[0]!r}. The choices are {some(names, 12)}.")
+            raise InputError(
+                f"trainer has no setting {unknown[0]!r}. The choices are {first_few(names, 12)}."
+            )
         epochs = section["max_epochs"]
         if epochs is not None:
-            epochs = whole("trainer.max_epochs", epochs, most=100_000)
+            epochs = check_integer("trainer.max_epochs", epochs, most=100_000)
         return cls(**{**section, "max_epochs": epochs})
 
     @property
     def device(self) -> torch.device:
         """The device on which fits run on this machine."""
-        return device_of(self.accelerator)
+        return resolve_device(self.accelerator)
 
     @property
     def device_type(self) -> str:
@@ -75,13 +77,13 @@ class TrainerSettings:
         return "cpu" if self.accelerator == "cpu" else "cuda"
 
 
-def device_of(accelerator: str) -> torch.device:
+def resolve_device(accelerator: str) -> torch.device:
     """Return the device that ``trainer.accelerator`` selects on this machine: the CPU or a CUDA GPU.
 
     If no GPU is usable, ``auto`` gives the CPU, and ``gpu`` or ``cuda`` raise ``InputError``. Apple's GPUs are never
     used, because they lack float64.
     """
-    one_of("trainer.accelerator", accelerator, _ACCELERATORS)
+    check_choice("trainer.accelerator", accelerator, _ACCELERATORS)
     if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
         return CPU
     problem = _gpu_problem()
@@ -180,15 +182,15 @@ class FitSettings:
     )
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "FitSettings":
+    def from_config(cls, config: Mapping[str, Any]) -> "FitSettings":
         """Build the fit's settings from a whole composed config."""
         logged = {key: config[key] for key in _HYPERPARAMETERS if config.get(key) is not None}
         return cls(
-            ModelSpec.of(config),
-            TrainerSettings.of(config["trainer"]),
+            ModelSpec.from_config(config),
+            TrainerSettings.from_config(config["trainer"]),
             config.get("logger"),
             callback_nodes(config.get("callbacks")),
-            dict(dotted(logged)),
+            dict(flatten_config(logged)),
         )
 
 

@@ -26,7 +26,7 @@ from safetensors.numpy import load, save
 
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Splitter
-from hsinet.formats.atomic import checksum, claim, replacing
+from hsinet.formats.atomic import atomic_write, checksum, lock_output
 from hsinet.formats.stored.saved_model import SavedModel
 from hsinet.formats.stored.settings import (
     CLASS,
@@ -35,7 +35,7 @@ from hsinet.formats.stored.settings import (
     VERSION_1_DEFAULTS,
     VERSION_1_KINDS,
     Settings,
-    rewritten,
+    map_settings,
 )
 from hsinet.inference.spec import MODEL_KINDS, torch_target
 from hsinet.kinds import Kinds
@@ -74,7 +74,7 @@ class Journal:
 def write_pack(folder: Path, name: str, pack: Mapping[str, Arrays]) -> None:
     """Write fits to ``pack-NAME.safetensors`` in a folder, in the format that :class:`Journal` reads."""
     flat = {f"{key}/{part}": array for key, arrays in pack.items() for part, array in arrays.items()}
-    with replacing(folder / f"pack-{name}.safetensors") as draft:
+    with atomic_write(folder / f"pack-{name}.safetensors") as draft:
         draft.write_bytes(save({part: np.asarray(array, order="C") for part, array in flat.items()}))
 
 
@@ -97,7 +97,7 @@ def journal(out: Path | str | None, job: str) -> Iterator[Journal]:
             version = 1 if any(parent.glob(f".journal1-{job}-{number}/pack-*")) else FORMAT_VERSION
             folder = parent / f".journal{version}-{job}-{number}"
             with suppress(InputError):
-                stack.enter_context(claim(folder))
+                stack.enter_context(lock_output(folder))
                 break
         opened = Journal(folder)
         yield opened
@@ -164,7 +164,7 @@ def fits_as_of(models: Iterable[Settings], rows: int) -> str:
 
 def canonical_config(config: Any) -> Any:
     """Return a config section in the form of hsinet 0.1, so that its digest is stable across releases."""
-    return rewritten(SWEEP_KINDS.stored(config), _as_version_1)
+    return map_settings(SWEEP_KINDS.stored(config), _as_version_1)
 
 
 def canonical_section(section: str, settings: Settings) -> Settings:

@@ -15,17 +15,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hsinet.building import GIVEN_CODE, own_code
+from hsinet.building import REGISTERED_SOURCES, user_python_files
 from hsinet.errors import InputError
-from hsinet.evaluation.comparison import BUNDLES, against_best
-from hsinet.evaluation.held_out import HeldOut, held_out
-from hsinet.evaluation.splits import Evidence, Member, nest, refit, tally
+from hsinet.evaluation.comparison import BUNDLES, compare_with_best
+from hsinet.evaluation.held_out import HeldOut, collect_held_out
+from hsinet.evaluation.splits import Member, ValidationSets, plan_nested_fits, refit_member, sum_errors
 from hsinet.evaluation.study import Study
 from hsinet.inference.spec import ModelSpec
 from hsinet.progress import log
-from hsinet.training.cross_validation import Validated, diverged
-from hsinet.training.dispatch import dispatching
-from hsinet.training.engine import Fitted
+from hsinet.training.cross_validation import CrossValidation, has_diverged
+from hsinet.training.dispatch import open_dispatcher
+from hsinet.training.engine import FitResults
 from hsinet.tuning.dimensions import format_value
 from hsinet.tuning.journal import (
     Arrays,
@@ -60,10 +60,14 @@ class InnerValidation:
         )
         labels = next((samples.labels for samples in self.tasks if samples.task.classes), None)
         folds = sweep.judging_folds
-        self.nesting = nest(study.folds, study.groups, labels, folds, self.tasks[0].inner_fold_count)
+        self.nesting = plan_nested_fits(
+            study.folds, study.groups, labels, folds, self.tasks[0].inner_fold_count
+        )
         self.baseline_errors = [self._baseline_errors(index) for index in range(len(self.nesting.members))]
 
-    def score(self, journal: Journal, evidence: Evidence, settings: Sequence[Setting]) -> Job[list[float]]:
+    def score(
+        self, journal: Journal, evidence: ValidationSets, settings: Sequence[Setting]
+    ) -> Job[list[float]]:
         """Request the inner fits of these settings, then return each setting's loss. An invalid one gets infinity."""
         members = dict.fromkeys(member for member, _ in evidence)
         valid = [setting for setting in settings if not setting.fault]
@@ -143,7 +147,7 @@ class InnerValidation:
         best = table["best"][losses.columns].to_numpy()
         if not best.any():
             return pd.DataFrame({"vs_best": "", "p_vs_best": np.nan}, table.index)
-        return against_best(losses.to_numpy(), int(best.argmax())).set_axis(losses.columns)
+        return compare_with_best(losses.to_numpy(), int(best.argmax())).set_axis(losses.columns)
 
     def _bundle_losses(self, journal: Journal, setting: Setting) -> np.ndarray:
         """Return a setting's inner loss in each bundle of groups, (bundles,). NaN for fits of 0.2, which lack them."""
@@ -166,7 +170,7 @@ class InnerValidation:
             for task in range(len(self.tasks))
         ]
 
-    def _error_sums(self, journal: Journal, evidence: Evidence, setting: Setting) -> np.ndarray:
+    def _error_sums(self, journal: Journal, evidence: ValidationSets, setting: Setting) -> np.ndarray:
         """Return each target's row count, squared error and number of wrong classes, (targets, 3).
 
         They are summed over the inner folds in ``evidence``, and averaged over the seeds.
@@ -179,7 +183,7 @@ class InnerValidation:
         ]
         return np.sum(tallies, 0).reshape(-1, len(self.targets), 3).mean(0)
 
-    def _loss(self, journal: Journal, evidence: Evidence, setting: Setting) -> float:
+    def _loss(self, journal: Journal, evidence: ValidationSets, setting: Setting) -> float:
         """Return the loss by which settings are compared, as a mean over the targets.
 
         A target's loss is its squared error divided by that of the training mean. With ``sweep.classes_by=accuracy``,
@@ -206,7 +210,7 @@ class InnerValidation:
                     "groups to train on and others to compare settings on. Leave this target out, or use train."
                 )
             mean = np.broadcast_to(np.nanmean(samples.y[train], 0), samples.y.shape)
-            squares.append(tally(samples.y, mean, sides, bool(samples.task.classes))[..., 1])
+            squares.append(sum_errors(samples.y, mean, sides, bool(samples.task.classes))[..., 1])
         return np.hstack(squares)
 
 
@@ -229,7 +233,7 @@ def _points_table(settings: Sequence[Setting]) -> pd.DataFrame:
 class Tuned:
     """The result of one search with its nested validation."""
 
-    validated: list[Validated]  # by task: the nested predictions, and the winner's refit
+    validated: list[CrossValidation]  # by task: the nested predictions, and the winner's refit
     chosen: list[Setting]  # the settings that each outer fold chose
     winner: Setting  # the settings of the refit on all rows
     trials: pd.DataFrame  # of the search that chose the winner; empty if nothing was swept
@@ -248,7 +252,7 @@ class Tuning:
         self.study = study
         self.searches = searches
         self.config_dir = config_dir
-        self.members = [*study.folds, refit(study.folds)]
+        self.members = [*study.folds, refit_member(study.folds)]
         settings = sum(search.count for search in searches if search.lines)
         splits = len(self.inner.nesting.members) * len(sweep.seeds or [0]) if settings else 0
         fits = settings * splits * len(study.tasks)
@@ -300,7 +304,7 @@ class Tuning:
             log.info(f"Trying {self._size_in_words}.")
         if journal.fits:
             log.info(f"Resuming: {len(journal.fits):,} fits were done before the interruption.")
-        with dispatching(self.sweep.launcher, self.config_dir, logs) as dispatcher:
+        with open_dispatcher(self.sweep.launcher, self.config_dir, logs) as dispatcher:
             scheduler = Scheduler(self.study.tasks, self.sweep.seed, journal, dispatcher)
             return scheduler.run(run_together([self._tune(journal, search) for search in self.searches]))
 
@@ -314,8 +318,10 @@ class Tuning:
         _, chosen = yield from self._search_and_fit(journal, search, folds)
         for number, samples in enumerate(self.study.tasks if chosen else ()):
             fits = (Fit(setting, number, fold) for setting, fold in zip(chosen, folds, strict=True))
-            predictions = Fitted.joined([read_outer_fit(journal, fit) for fit in fits]).predictions
-            held += held_out(samples.task.targets, samples.task.classes, samples.y, folds, predictions)
+            predictions = FitResults.concatenate([read_outer_fit(journal, fit) for fit in fits]).predictions
+            held += collect_held_out(
+                samples.task.targets, samples.task.classes, samples.y, folds, predictions
+            )
         return held, chosen
 
     def _search_and_fit(
@@ -365,21 +371,23 @@ class Tuning:
             yield fits
             fitted = (read_outer_fit(journal, fit) for fit in fits)
             if not any(
-                diverged(fit.states.get(0, {}), [fit.predictions[0, ~member.train]]) for fit in fitted
+                has_diverged(fit.states.get(0, {}), [fit.predictions[0, ~member.train]]) for fit in fitted
             ):
                 return setting
         return None
 
-    def _collect_task(self, journal: Journal, task: int, chosen: Sequence[Setting]) -> Validated:
+    def _collect_task(self, journal: Journal, task: int, chosen: Sequence[Setting]) -> CrossValidation:
         """Collect one task's outer fits and its refit from the journal."""
         fits = [Fit(setting, task, member) for setting, member in zip(chosen, self.members, strict=True)]
-        fitted = Fitted.joined([read_outer_fit(journal, fit) for fit in fits])
+        fitted = FitResults.concatenate([read_outer_fit(journal, fit) for fit in fits])
         winner = chosen[-1]
         # The report describes the winner, so it shows no learning curves or component counts of other settings.
         fitted.diagnostics = [
             fit for fit, setting in zip(fitted.diagnostics, chosen, strict=True) if setting.key == winner.key
         ]
-        return Validated.of(ModelSpec.of(winner.config), self.study.tasks[task], self.study.folds, fitted)
+        return CrossValidation.from_fits(
+            ModelSpec.from_config(winner.config), self.study.tasks[task], self.study.folds, fitted
+        )
 
     def fold_diagnostics(self, journal: Journal, chosen: Sequence[Setting]) -> list[list[Arrays]]:
         """Return the diagnostics of each outer fit, by task and then by fold. ``chosen`` has each fold's settings."""
@@ -408,9 +416,9 @@ class Tuning:
         method += [search.lines for search in self.searches]
         models = (setting.config["model"] for search in self.searches for setting in search.first)
         release = fits_as_of(models, max(len(samples.x) for samples in tasks))
-        code = [release, *(file.read_bytes() for file in own_code(self.config_dir))]
+        code = [release, *(file.read_bytes() for file in user_python_files(self.config_dir))]
         modules = {
             (search.first[0].config["model"].get("module") or {}).get("_target_") for search in self.searches
         }
-        code += [source for path, source in sorted(GIVEN_CODE.items()) if path in modules]
+        code += [source for path, source in sorted(REGISTERED_SOURCES.items()) if path in modules]
         return digest(*data, names, *folds, method, self.first, *code, *rows)

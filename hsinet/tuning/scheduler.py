@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from hsinet.building import Config
-from hsinet.errors import InputError, whole
+from hsinet.errors import InputError, check_integer
 from hsinet.evaluation.comparison import bundled_losses
-from hsinet.evaluation.splits import Member, tally
+from hsinet.evaluation.splits import Member, sum_errors
 from hsinet.evaluation.study import Samples, Task
 from hsinet.progress import progress
 from hsinet.solvers.kernel_ridge import SKETCHED_ROWS
 from hsinet.training.dispatch import Dispatcher, FitRequest
-from hsinet.training.engine import Fitted
-from hsinet.training.monitoring import curves_of, logged_run, make_logger
+from hsinet.training.engine import FitResults
+from hsinet.training.monitoring import learning_curves, logged_run, make_logger
 from hsinet.training.settings import FitSettings
 from hsinet.tuning.dimensions import format_value
 from hsinet.tuning.journal import Arrays, Journal, canonical_config, canonical_section, digest
@@ -39,12 +39,12 @@ class Setting:
     fault: str = ""  # why the model cannot be built with this config; empty if it can
 
     @classmethod
-    def of(cls, point: Point, config: Config, tasks: Sequence[Samples]) -> "Setting":
+    def from_config(cls, point: Point, config: Config, tasks: Sequence[Samples]) -> "Setting":
         """Make the setting for a point. If the model cannot be built for every task, ``fault`` says why."""
         try:
-            settings = FitSettings.of(config)
+            settings = FitSettings.from_config(config)
             model, *_ = (settings.spec.build(samples.task) for samples in tasks)
-            whole("seed", config["seed"], least=0, most=2**32 - 1)
+            check_integer("seed", config["seed"], least=0, most=2**32 - 1)
         except InputError as error:
             return cls(point, config, {}, fault=str(error))
         per_member = {name: getattr(model, name) for name in model.per_member}
@@ -131,13 +131,13 @@ def run_together(jobs: Sequence[Job[T]]) -> Job[list[T]]:
     return [results[index] for index in range(len(jobs))]
 
 
-def read_outer_fit(journal: Journal, fit: Fit) -> Fitted:
+def read_outer_fit(journal: Journal, fit: Fit) -> FitResults:
     """Read a finished outer fit from the journal, as a pack of one member."""
     arrays = journal.fits[fit.key]
     diagnostics = _arrays_with_prefix(arrays, "shown/")
     state = _arrays_with_prefix(arrays, "state/")
     states = {0: {name: torch.from_numpy(array) for name, array in state.items()}} if state else {}
-    return Fitted(arrays["predictions"][None], [diagnostics], states, float(arrays["seconds"]))
+    return FitResults(arrays["predictions"][None], [diagnostics], states, float(arrays["seconds"]))
 
 
 def _arrays_with_prefix(arrays: Arrays, prefix: str) -> Arrays:
@@ -195,7 +195,7 @@ class Scheduler:
             if self._is_logged(fit.setting) and fit.setting.key not in self._logged:
                 unlogged.setdefault(fit.setting.key, []).append(fit)
         if unlogged and self.dispatcher.logs and not self._logged:  # report a missing package before training
-            make_logger(FitSettings.of(fits[0].setting.config), self.dispatcher.logs, "")
+            make_logger(FitSettings.from_config(fits[0].setting.config), self.dispatcher.logs, "")
         self._logged.update(unlogged)
         return unlogged
 
@@ -214,7 +214,10 @@ class Scheduler:
                 )
             setting = fits[0].setting
             with logged_run(
-                FitSettings.of(setting.config), next(iter(by_task)), self.dispatcher.logs, setting.overrides
+                FitSettings.from_config(setting.config),
+                next(iter(by_task)),
+                self.dispatcher.logs,
+                setting.overrides,
             ) as log_curves:
                 log_curves(by_task)
 
@@ -227,21 +230,21 @@ class Scheduler:
         keep = {index for index, fit in enumerate(batch) if fit.member.train.all()}
         done = {index for index, fit in enumerate(batch) if fit.key in self.journal.fits}
         return FitRequest(
-            FitSettings.of(batch[0].setting.config), self.tasks[batch[0].task], members, keep, done
+            FitSettings.from_config(batch[0].setting.config), self.tasks[batch[0].task], members, keep, done
         )
 
-    def _arrays_to_keep(self, fit: Fit, fitted: Fitted, index: int) -> Arrays:
+    def _arrays_to_keep(self, fit: Fit, fitted: FitResults, index: int) -> Arrays:
         """Return what the journal stores of one fit, which is member ``index`` of the ``fitted`` pack."""
         samples = self.tasks[fit.task]
         predictions = fitted.predictions[index]
         arrays = {"seconds": np.array(fitted.seconds / len(fitted.predictions))}
         diagnostics = fitted.diagnostics[index]
         if fit.sides is not None:
-            diagnostics = curves_of(diagnostics) if self._is_logged(fit.setting) else {}
+            diagnostics = learning_curves(diagnostics) if self._is_logged(fit.setting) else {}
         arrays |= {f"shown/{name}": np.asarray(array) for name, array in diagnostics.items()}
         if fit.sides is not None:
             return arrays | {
-                "tally": tally(samples.y, predictions, fit.sides, bool(samples.task.classes)),
+                "tally": sum_errors(samples.y, predictions, fit.sides, bool(samples.task.classes)),
                 "bundles": bundled_losses(samples, predictions, fit.sides >= 0),
             }
         arrays |= {f"state/{name}": array.numpy() for name, array in fitted.states.get(index, {}).items()}

@@ -209,7 +209,7 @@ class Search:
         if key not in self._built:
             point, config = self.space.effective(model, point)
             named = ({"model": model} if len(self.models) > 1 else {}) | point
-            self._built[key] = Setting.of(named, config, self.tasks)
+            self._built[key] = Setting.from_config(named, config, self.tasks)
         return self._built[key]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from hsinet.building import Config
-from hsinet.errors import one_of, whole
+from hsinet.errors import check_choice, check_integer
 from hsinet.idle import IdleRule
 from hsinet.tuning.dimensions import MAX_SETTINGS, Dimension
 
@@ -46,19 +46,19 @@ class SweepSettings:
             "except on networks, such as model=mlp.",
             unless="sweep.halving=null",
         ),
-        IdleRule("sweep.classes_by", lambda use: use.numbers_only, "on numeric targets."),
+        IdleRule("sweep.classes_by", lambda use: use.has_only_numeric_targets, "on numeric targets."),
     )
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], seeds: Sequence[int] = ()) -> "SweepSettings":
+    def from_config(cls, config: Mapping[str, Any], seeds: Sequence[int] = ()) -> "SweepSettings":
         """Check the ``sweep`` section of a config, and return its settings."""
         sweep = config["sweep"]
         return cls(
-            one_of("sweep.search", sweep["search"], ("auto", "grid", "random", "tpe")),
-            whole("sweep.trials", sweep["trials"], most=MAX_SETTINGS),
-            None if sweep["halving"] is None else whole("sweep.halving", sweep["halving"], 2, 10),
-            whole("sweep.judging_folds", sweep["judging_folds"], most=100),
-            one_of("sweep.classes_by", sweep["classes_by"], ("brier", "accuracy")),
+            check_choice("sweep.search", sweep["search"], ("auto", "grid", "random", "tpe")),
+            check_integer("sweep.trials", sweep["trials"], most=MAX_SETTINGS),
+            None if sweep["halving"] is None else check_integer("sweep.halving", sweep["halving"], 2, 10),
+            check_integer("sweep.judging_folds", sweep["judging_folds"], most=100),
+            check_choice("sweep.classes_by", sweep["classes_by"], ("brier", "accuracy")),
             sweep["params"],
             config["seed"],
             config["split"],

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import pandas as pd
 
 from hsinet.errors import InputError
-from hsinet.evaluation.comparison import overall_order
+from hsinet.evaluation.comparison import sort_by_relative_loss
 from hsinet.evaluation.held_out import HeldOut
 from hsinet.tuning.journal import Journal
 from hsinet.tuning.nested import Tuned
@@ -72,7 +72,7 @@ def rank_models(
     refuse_ties([tuned.trials for tuned in trained.values()], note, journal)
     for name in sorted(results.keys() - trained.keys()):
         note(f"{name} failed: its training diverged, so it is left out. Lower model.lr.")
-    return overall_order(
+    return sort_by_relative_loss(
         {
             name: judged([held for task in tuned.validated for held in task.held_out])
             for name, tuned in trained.items()

@@ -9,10 +9,10 @@ import hsinet
 from benchmarks.covariances import REFERENCES, field_trial, reference_case
 from hsinet.breeding import joint
 from hsinet.breeding.covariances import Field
-from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.from_table import build_trial
 from hsinet.breeding.model_choice import _lacks_trend
 from hsinet.breeding.terms import Terms
-from hsinet.data.columns import with_yes_or_no_as_numbers
+from hsinet.data.columns import encode_binary_traits
 from hsinet.errors import InputError
 from hsinet.formats.tables import read_table
 from hsinet.simulation.trial import simulate_trial
@@ -109,8 +109,10 @@ def test_traits_with_a_pedigree_a_field_and_a_singular_covariance_at_given_value
     monkeypatch.setattr(joint, "_VARIANCE_FLOOR", 1e-8)  # which the dense matrices lack
     table, related, values = progeny(0)
     rng = np.random.default_rng(0)
-    terms = Terms.of("family", site="site", sire="sire", row="row", column="col", rows_and_columns=False)
-    trial = trial_of(read_table(table), [], terms)
+    terms = Terms.from_flags(
+        "family", site="site", sire="sire", row="row", column="col", rows_and_columns=False
+    )
+    trial = build_trial(read_table(table), [], terms)
     given = {"additive": covariance(rng, 2), "family:site": covariance(rng), "field": covariance(rng)}
     residual = covariance(rng) + np.diag([1, 1e2, 1e4])
     fit = trial.fit_jointly(values, given=given | {"residual": residual, "rho": [0.8, 0.4]})
@@ -130,7 +132,7 @@ def test_traits_with_a_pedigree_a_field_and_a_singular_covariance_at_given_value
 def test_half_sibs_and_a_trait_with_one_value_a_family_at_given_values():
     table, _, values = progeny(1, 20, 2)
     rng = np.random.default_rng(1)
-    trial = trial_of(read_table(table), [], Terms.of("family", "block", plots=False))
+    trial = build_trial(read_table(table), [], Terms.from_flags("family", "block", plots=False))
     count, family = len(trial.families), trial.design.family
     per_group = rng.normal(0, 100, (count, 1))
     genetic = covariance(rng)
@@ -192,7 +194,7 @@ def test_the_joint_search_ends_where_the_dense_likelihood_is_least(replicated):
 def test_the_estimation_error_is_the_spread_of_the_effects_over_the_errors_of_the_covariances():
     table, _, values = progeny(3, 300, 2)
     values += np.random.default_rng(3).normal(0, [1, 5], (20, 2))[pd.factorize(table.family)[0]]
-    trial = trial_of(read_table(table), [], Terms.of("family", "block", plots=False))
+    trial = build_trial(read_table(table), [], Terms.from_flags("family", "block", plots=False))
     fit = trial.fit_jointly(values, shrinkage=0)
     search = fit._search
     eigenvalues, vectors = np.linalg.eigh(search.sampling_covariance)
@@ -202,13 +204,15 @@ def test_the_estimation_error_is_the_spread_of_the_effects_over_the_errors_of_th
             matrices=search.covariances.matrices + 1e-3 * search.as_matrices(direction)
         )
         changes.append((trial.fit_jointly(values, given=moved.scaled(fit._unit)).blup - fit.blup) / 1e-3)
-    assert fit.merit.estimation_error == pytest.approx(np.einsum("kaf,kbf->fab", changes, changes), rel=0.02, abs=1e-4)
+    assert fit.merit.estimation_error == pytest.approx(
+        np.einsum("kaf,kbf->fab", changes, changes), rel=0.02, abs=1e-4
+    )
 
 
 def test_shrinkage_keeps_many_traits_of_few_families_as_good_as_separate_fits():
     rng = np.random.default_rng(0)
     family = np.arange(24 * 8) % 24
-    trial = trial_of(read_table(pd.DataFrame({"family": family})), [], Terms.of("family"))
+    trial = build_trial(read_table(pd.DataFrame({"family": family})), [], Terms.from_flags("family"))
     errors = np.zeros(3)
     for _ in range(4):
         truth = rng.normal(0, 0.35, (24, 6))
@@ -285,7 +289,7 @@ def test_a_constant_trait_and_a_copy_of_a_trait_do_not_stop_a_joint_fit():
 
 def test_too_many_traits_are_refused():
     table = trees(1)[0]
-    trial = trial_of(read_table(table), [], Terms.of("family"))
+    trial = build_trial(read_table(table), [], Terms.from_flags("family"))
     with pytest.raises(InputError, match=r"25 traits on 260 records.*traits=separate"):
         trial.fit_jointly(np.zeros((260, 25)))
 
@@ -328,7 +332,7 @@ def test_a_field_without_a_trend_is_left_alone_and_does_not_raise_heritability()
 def test_neighbours_show_a_large_trial_whether_a_trend_is_worth_a_fit(variance):
     table = field_trial(np.random.default_rng(1), 60, 50, 10, field=variance, lines=0)[0]
     table["block"] = table.row // 3 * 100 + table.col // 3
-    trial = trial_of(read_table(table), ["y"], Terms.of("line", "block"))
+    trial = build_trial(read_table(table), ["y"], Terms.from_flags("line", "block"))
     positions = table[["row", "col"]].to_numpy(float)
     assert _lacks_trend(trial.fit(), np.zeros(len(table), int), positions) == (variance == 0)
 
@@ -338,7 +342,7 @@ def test_trees_keep_their_own_breeding_values_where_a_field_stands_in_for_the_re
     row, column = np.indices((10, 12)).reshape(2, -1)
     table = pd.DataFrame({"family": rng.permutation(120) % 15, "row": row, "col": column})
     table["y"] = rng.normal(0, 0.3, 15)[table.family] + rng.normal(size=120)
-    trial = trial_of(read_table(table), ["y"], Terms.of("family", row="row", column="col"))
+    trial = build_trial(read_table(table), ["y"], Terms.from_flags("family", row="row", column="col"))
     plain, with_field = (
         trial.fit_jointly(given={"family": 0.1, "rho": [1e-4, 1e-4]} | variances).individuals(4)
         for variances in ({"residual": 0.9}, {"residual": 0.05, "field": 0.85})
@@ -370,8 +374,8 @@ def four_fields():
 
 @pytest.mark.parametrize("flags", [{"block": "rep", "fixed": "year"}, {"random": "year:rep"}])
 def test_any_named_factor_may_tell_the_fields_apart(four_fields, flags):
-    terms = Terms.of("line", row="row", column="col", **flags)
-    field = trial_of(read_table(four_fields), ["y"], terms).model.field
+    terms = Terms.from_flags("line", row="row", column="col", **flags)
+    field = build_trial(read_table(four_fields), ["y"], terms).model.field
     assert field.site.tolist() == np.repeat(range(4), 20).tolist()
 
 
@@ -382,7 +386,7 @@ def test_positions_that_recur_across_an_unnamed_column_are_refused(four_fields):
 
 def test_a_trait_that_counts_rows_does_not_hide_the_rows_of_the_field(four_fields):
     table = four_fields.assign(kernel_rows=12)[["kernel_rows", *four_fields]]
-    assert trial_of(read_table(table), ["y"], Terms.of("line")).factors.named["row"] == ["row"]
+    assert build_trial(read_table(table), ["y"], Terms.from_flags("line")).factors.named["row"] == ["row"]
 
 
 def test_a_trend_in_few_values_does_not_take_the_ranking_away(shared):
@@ -562,11 +566,11 @@ def test_less_rust_means_the_resistant_families():
 def test_the_words_of_a_yes_or_no_trait():
     cells = {"sound": ["Yes", "y", "NO", None], "rust": ["resistant", "susceptible"] * 2}
     table = read_table(pd.DataFrame(cells | {"survival": ["alive", "dead", "gone", "dead"]}))
-    coded = with_yes_or_no_as_numbers(table, cells, lowered=cells)
+    coded = encode_binary_traits(table, cells, lowered=cells)
     assert coded.numbers("sound") == pytest.approx([1, 1, 0, np.nan], nan_ok=True)
     assert coded.numbers("rust").tolist() == [0, 1, 0, 1]
     with pytest.raises(InputError, match="holds 'gone', which is neither 'alive' nor 'dead'"):
-        with_yes_or_no_as_numbers(table, ["survival"])
+        encode_binary_traits(table, ["survival"])
 
 
 @pytest.mark.usefixtures("without_pictures")

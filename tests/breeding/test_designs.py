@@ -228,6 +228,6 @@ def test_a_design_past_the_limits_is_refused(monkeypatch):
     table = trial(block=201, family=10)
     with pytest.raises(InputError, match="2,010 levels, and the limit is 2,000"):
         hsinet.blup(table, "y", "family", fixed="block:family")
-    monkeypatch.setattr(elimination, "MOST_CORE", 100)
+    monkeypatch.setattr(elimination, "MAX_CORE", 100)
     with pytest.raises(InputError, match="solve for 212 effects together"):
         hsinet.blup(table, "y", "family", random="block")

@@ -10,7 +10,7 @@ import pytest
 from scipy import linalg, optimize, sparse, stats
 
 import hsinet
-from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.from_table import build_trial
 from hsinet.breeding.terms import Terms
 from hsinet.formats.tables import read_table
 
@@ -45,10 +45,10 @@ def test_real_designs_agree_with_other_programs(name, shared):
 def test_markers_predict_held_out_wheat_lines_as_rrblup_does(shared):
     folder, traits = shared / "data/trials/wheat599", [f"yield_e{place}" for place in range(1, 5)]
     table = read_table(folder / "data.csv.gz")
-    trial = trial_of(table, traits, Terms("id", markers=folder / "markers.csv.gz"))
+    trial = build_trial(table, traits, Terms("id", markers=folder / "markers.csv.gz"))
     fold = table.numbers("fold")[np.argsort(trial.design.family)]
     train, predicted = fold != np.unique(fold)[:, None], np.zeros((len(fold), 4))
-    for kept, fit in zip(train, trial.refits(train), strict=True):
+    for kept, fit in zip(train, trial.fit_folds(train), strict=True):
         predicted[~kept] = (fit.blup.T + fit.mean)[~kept]
     found = stats.pearsonr(predicted[trial.design.family], trial.values).statistic
     assert found == pytest.approx([0.524, 0.465, 0.391, 0.452], abs=5e-4)
@@ -135,7 +135,7 @@ def dummies(table, *columns):
 
 
 def fitted(table, **terms):
-    trial = trial_of(read_table(table), ["y"], Terms.of("family", **terms))
+    trial = build_trial(read_table(table), ["y"], Terms.from_flags("family", **terms))
     return trial, trial.fit()
 
 
@@ -265,7 +265,7 @@ def test_a_batch_of_folds_equals_separate_fits_and_ignores_held_out_values():
     table = trees(5)[0]
     trial = fitted(table, **EVERYTHING, sire="sire")[0]
     train = np.arange(len(trial.families)) % 3 != np.arange(3)[:, None]
-    for kept, refit in zip(train, trial.refits(train), strict=True):
+    for kept, refit in zip(train, trial.fit_folds(train), strict=True):
         hidden = table.assign(y=table.y.where(table.family.isin(trial.families[kept])))
         alone = fitted(hidden, **EVERYTHING, sire="sire")[1]
         assert refit.blup == pytest.approx(alone.blup, abs=1e-4) and refit.blup[0, ~kept].any()
@@ -278,10 +278,10 @@ def test_adjusted_values_lose_the_design_and_keep_the_rest():
     shifted = fitted(table.assign(y=table.y + 50 * table.site - 7 * table.crew + table.slope), **EVERYTHING)[
         1
     ]
-    assert shifted.adjusted() - shifted.mean == pytest.approx(
-        fit.adjusted() - fit.mean, abs=1e-3, nan_ok=True
+    assert shifted.adjusted_values() - shifted.mean == pytest.approx(
+        fit.adjusted_values() - fit.mean, abs=1e-3, nan_ok=True
     )
-    assert np.nanvar(fit.adjusted()) == pytest.approx(fit.phenotypic_variance[0], rel=0.25)
+    assert np.nanvar(fit.adjusted_values()) == pytest.approx(fit.phenotypic_variance[0], rel=0.25)
 
 
 def test_a_trial_is_gathered_and_ranked_without_scipy():
@@ -290,7 +290,7 @@ def test_a_trial_is_gathered_and_ranked_without_scipy():
         "import sys, pandas, hsinet.selection.index, hsinet.evaluation.held_out, hsinet.evaluation.study;"
         "from hsinet.breeding.from_table import Terms, build_trial;"
         "from hsinet.formats.tables import read_table;"
-        "build_trial(read_table(pandas.DataFrame({'family': list('aabb')})), [], Terms.of('family'));"
+        "build_trial(read_table(pandas.DataFrame({'family': list('aabb')})), [], Terms.from_flags('family'));"
         "assert not {'scipy', 'torchmetrics', 'hydra'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -125,7 +125,7 @@ def test_the_command_writes_a_run_for_predict_validate_and_maps(run, cli):
     assert hsinet.validate("moved", later).metrics["models"]["pls"]["oil"]["rmse"] == pytest.approx(
         rmse(moved, later)
     )
-    pixels = moved.for_pixels(Bands.of(NM), spectra)
+    pixels = moved.for_pixels(Bands.from_wavelengths(NM), spectra)
     np.testing.assert_allclose(pixels(spectra), expected[pixels.names])
     folded = np.hstack([spectra @ weights + intercepts for weights, intercepts in pixels.linear])
     np.testing.assert_allclose(folded, expected[pixels.names])

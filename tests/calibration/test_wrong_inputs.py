@@ -13,7 +13,7 @@ import hsinet
 from hsinet import InputError
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.cubes.files import open_cube
-from hsinet.inference.saving import saved_predictor
+from hsinet.inference.saving import serialise_predictor
 
 NM = np.arange(1100, 1700, 15.0)
 BANDS = [f"{nm:g}" for nm in NM]
@@ -220,7 +220,7 @@ def assert_knows(model, table):
 def test_a_model_that_moved_twice_knows_all_its_rows(model, nm, tmp_path):
     old, new, assayed = scanned(1), scanned(1, nm=nm, tilt=0.03), scanned(2, nm=nm, tilt=0.05)
     moved = hsinet.transfer(hsinet.transfer(model, new, old), assayed).model
-    saved_predictor(moved).write(tmp_path / "moved")
+    serialise_predictor(moved).write(tmp_path / "moved")
     moved = hsinet.load(tmp_path / "moved")
     for table in (TRAINING, old, new, assayed):
         assert_knows(moved, table)
@@ -231,7 +231,7 @@ def test_a_model_that_moved_twice_knows_all_its_rows(model, nm, tmp_path):
 
 def test_a_network_that_was_tuned_on_other_bands_knows_its_first_rows(tmp_path):
     lines = ["model=mlp", "model.steps=20", "model.ensemble=1", "split.folds=2"]
-    saved_predictor(hsinet.train(TRAINING, "y", group="none", overrides=lines).model).write(
+    serialise_predictor(hsinet.train(TRAINING, "y", group="none", overrides=lines).model).write(
         tmp_path / "first"
     )
     later = scanned(1, nm=np.arange(1100, 1686, 5.0))

@@ -15,9 +15,9 @@ import pandas as pd
 import pytest
 
 import hsinet
-from hsinet.building import dotted
+from hsinet.building import flatten_config
 from hsinet.config import compose as config
-from hsinet.config.compose import composed, file_options, settings, typed
+from hsinet.config.compose import compose_settings, compose_unresolved, file_options, parse_overrides
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.nn import auto
 from hsinet.simulation.discs import simulate_disc, wood_spectra
@@ -87,7 +87,7 @@ class Scene:
     @functools.cached_property
     def values(self):
         fixed = [line for line in self.overrides.split() if "," not in line or "[" in line]
-        found = dict(leaves(settings(self.command, fixed)))
+        found = dict(leaves(compose_settings(self.command, fixed)))
         skipped = f"{self.skip} {' '.join(NOT_IN_THE_RESULT)}"
         return {key: found[key] for key in found if matches(key, self.settings) and not matches(key, skipped)}
 
@@ -95,7 +95,7 @@ class Scene:
 def leaves(node):
     return (
         (key, value)
-        for key, value in dotted(node)
+        for key, value in flatten_config(node)
         if "._" not in key and not matches(key, "model.name model.augment*")
     )
 
@@ -134,7 +134,7 @@ def scenes():
     )
     tried = set()
     for name in file_options("model"):
-        model = composed("train", [f"model={name}"], None)["model"]
+        model = compose_unresolved("train", [f"model={name}"], None)["model"]
         small = " ".join(lines for key, lines in SMALL.items() if key in model)
         keys = {(model["_target_"], key) for key, _ in leaves({"model": model})}
         new = " ".join(key for _, key in keys - tried) + f" {SHARED}" * keys.isdisjoint(tried)
@@ -167,7 +167,10 @@ def scenes():
     yield Scene("extract", "roi=objects roi.count=6", "roi.count", {"scans": "tray.hdr"})
     yield Scene("extract", "roi=plots", "roi.* indices", {"scans": "field.hdr", "plots": "plots.geojson"})
     for name in file_options("roi"):
-        if name not in ("objects", "plots") and len(composed("extract", [f"roi={name}"], None)["roi"]) > 1:
+        if (
+            name not in ("objects", "plots")
+            and len(compose_unresolved("extract", [f"roi={name}"], None)["roi"]) > 1
+        ):
             scans = {"scans": "pot.hdr"} if name == "seedlings" else {}
             yield Scene("extract", f"roi={name}", "roi.* seed", scans, "roi.iterations")
     plain = "roi=seedlings roi.refine=false roi.sections=[2,2] roi.threshold=0.02 roi.clusters=6"
@@ -221,7 +224,7 @@ def quick_hydra(monkeypatch):
     def packaged(command, overrides):
         choices = tuple(line for line in overrides if file_options(line.partition("=")[0]))
         filled = copy.deepcopy(by_hydra(command, choices))
-        for key, value in typed([line for line in overrides if line not in choices]):
+        for key, value in parse_overrides([line for line in overrides if line not in choices]):
             *path, last = key.split(".")
             functools.reduce(dict.get, path, filled)[last] = value
         return filled
@@ -247,7 +250,9 @@ def other_values(command, key, value):
     if (key, value) == ("model.loss", None):  # a network's, not the rank head's
         return ["mae"]
     for name in (f"{command}:{key}", key, key.rpartition(".")[2]):
-        if others := [text for text in OTHER.get(name, "").split() if typed([f"x={text}"]) != [("x", value)]]:
+        if others := [
+            text for text in OTHER.get(name, "").split() if parse_overrides([f"x={text}"]) != [("x", value)]
+        ]:
             return others
     if isinstance(value, bool):
         return [str(not value).lower()]
@@ -280,10 +285,10 @@ def test_every_setting_in_the_configs_is_tried():
     tried = {key for scene in SCENES for key in scene.values}
     found = set()
     for command in (file.stem for file in CONFIGS.glob("*.yaml")):
-        found |= {key for key, _ in leaves(composed(command, [], None))}
+        found |= {key for key, _ in leaves(compose_unresolved(command, [], None))}
     for group in {file.parent.name for file in CONFIGS.glob("*/*.yaml")} - {"experiment", "training"}:
         for name in file_options(group):
-            chosen = composed("extract" if group == "roi" else "train", [f"{group}={name}"], None)
+            chosen = compose_unresolved("extract" if group == "roi" else "train", [f"{group}={name}"], None)
             found |= {key for key, _ in leaves(chosen)}
     # A learner holds the settings of a model, which are tried as such.
     untried = [key for key in found - tried if not matches(key, f"learners.* {' '.join(NOT_IN_THE_RESULT)}")]

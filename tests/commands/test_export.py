@@ -15,9 +15,9 @@ import torch
 from lightning.pytorch import LightningModule
 
 import hsinet
-from hsinet.config.compose import options, settings
+from hsinet.config.compose import compose_settings, group_options
 from hsinet.inference.exporting import onnx_graph
-from hsinet.inference.saving import saved_predictor
+from hsinet.inference.saving import serialise_predictor
 from hsinet.simulation.trial import simulate_trial
 
 STORED = Path(__file__).parents[1] / "stored" / "0.1"
@@ -29,7 +29,8 @@ QUICK = {
 }
 # One config of each class. Those that only add a head differ in nothing that the exporter sees.
 BY_CLASS = {
-    settings("train", [f"model={name}"])["model"]["_target_"]: name for name in options("model")[::-1]
+    compose_settings("train", [f"model={name}"])["model"]["_target_"]: name
+    for name in group_options("model")[::-1]
 }
 MODULES = """
 import torch
@@ -64,12 +65,12 @@ def mine(tmp_path_factory):
 
 def saved(folder, table, target, overrides, config_dir=None):
     """The folder of a quickly trained model."""
-    model = settings("train", overrides, config_dir)["model"]
+    model = compose_settings("train", overrides, config_dir)["model"]
     quick = [line for key, lines in QUICK.items() if key in model for line in lines.split()]
     run = hsinet.train(
         table, target, test="batch=0", overrides=[*overrides, *quick], config_dir=config_dir, group="family"
     )
-    saved_predictor(run.model).write(folder / "model")
+    serialise_predictor(run.model).write(folder / "model")
     return folder / "model"
 
 
@@ -133,7 +134,7 @@ def test_a_model_of_the_first_release_exports_after_a_transfer(tmp_path):
     bands = hsinet.read_table(new).bands.headers
     moved = new.assign(**{band: new[band] * 1.02 + 0.01 for band in bands})
     result = hsinet.transfer(STORED / "mlp", new=moved, old=new, method="pds")
-    saved_predictor(result.model).write(tmp_path / "model")
+    serialise_predictor(result.model).write(tmp_path / "model")
     assert_exports(tmp_path / "model", moved, tmp_path / "a.onnx")
     assert len(result.model.embed(moved)) == len(moved)
 

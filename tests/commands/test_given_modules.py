@@ -8,7 +8,7 @@ from sklearn.model_selection import GridSearchCV
 from torch import nn
 
 import hsinet
-from hsinet.building import GIVEN_CODE
+from hsinet.building import REGISTERED_SOURCES
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
@@ -28,7 +28,7 @@ def defined(activation):
 @pytest.fixture(autouse=True)
 def forgetful():
     yield
-    GIVEN_CODE.clear()
+    REGISTERED_SOURCES.clear()
 
 
 def test_a_class_trains_and_its_run_opens_only_with_it(trial_table, tmp_path):
@@ -43,7 +43,7 @@ def test_a_class_trains_and_its_run_opens_only_with_it(trial_table, tmp_path):
     )  # the name is used again
     np.testing.assert_array_equal(hsinet.load(tmp_path / "run").predict(trial_table)["lignin"], expected)
 
-    GIVEN_CODE.clear()  # a later session
+    REGISTERED_SOURCES.clear()  # a later session
     with pytest.raises(hsinet.InputError, match=r"give the class to hsinet.load"):
         hsinet.load(tmp_path / "run")
     with pytest.raises(hsinet.InputError, match="not trained with a class called Linear"):

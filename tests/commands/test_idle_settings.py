@@ -8,9 +8,9 @@ import torch
 
 import hsinet
 from hsinet import InputError
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.formats.cubes.envi import write_envi
-from hsinet.idle import IdleRule, Use
+from hsinet.idle import ConfigContext, IdleRule
 from hsinet.training.settings import FitSettings
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
@@ -45,15 +45,17 @@ def run(command, table, words, target="lignin", **flags):
 )
 def test_a_setting_that_nothing_reads_is_refused(command, words, hint):
     with pytest.raises(InputError, match=hint):
-        settings(command, words.split())
+        compose_settings(command, words.split())
 
 
 def test_a_plus_still_adds_what_is_read():
-    config = settings(
+    config = compose_settings(
         "train", ["model=random_forest", "model.trees=${size}", "+size=7", "+data.tissues.bark=[N]"]
     )
     assert (config["model"]["trees"], config["data"]["tissues"]) == (7, {"bark": ["N"]})
-    assert settings("blup", ["+experiment=slash_pine"])["heritability"]["interval"] == "within_families"
+    assert (
+        compose_settings("blup", ["+experiment=slash_pine"])["heritability"]["interval"] == "within_families"
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,7 +136,7 @@ def test_estimators_and_scans_refuse_idle_settings_too(tmp_path):
 
 def test_a_class_declares_when_its_own_settings_are_idle(trial_table, monkeypatch):
     rule = IdleRule("model.max_components", lambda use: use["split.folds"] == 3, "with three folds.")
-    public = locate(settings("train", ["model=pls"])["model"]["_target_"])
+    public = locate(compose_settings("train", ["model=pls"])["model"]["_target_"])
     monkeypatch.setattr(public.torch_class, "idle_rules", [rule])
     assert run("train", trial_table, "model=pls model.max_components=2").metrics
     with pytest.raises(
@@ -149,16 +151,18 @@ def test_a_users_class_inherits_rules_and_may_read_inner_folds(tmp_path, monkeyp
     )
     (tmp_path / "idle_broken.py").write_text("1 / 0")
     monkeypatch.syspath_prepend(tmp_path)
-    config = settings("train", ["trainer.max_epochs=3"]) | {
+    config = compose_settings("train", ["trainer.max_epochs=3"]) | {
         "model": {"_target_": "idle_nets.Net", "steps": 5},
         "callbacks": {"mine": {"_target_": "idle_broken.Callback"}},  # left for building to report
     }
-    use = Use("train", config)
-    assert "trainer.max_epochs sets the length" in use.reason_idle("model.steps", "5")
-    assert not use.reason_idle("split.inner_folds", "3")
+    use = ConfigContext("train", config)
+    assert "trainer.max_epochs sets the length" in use.idle_reason("model.steps", "5")
+    assert not use.idle_reason("split.inner_folds", "3")
 
 
 def test_the_networks_of_high_effort_take_cuda_graphs_and_no_epochs():
-    use = Use("train", settings("train", ["model.effort=high"]), rules=FitSettings.idle_rules)
-    assert not use.reason_idle("trainer.cuda_graphs", "false")
-    assert use.reason_idle("trainer.max_epochs", "3")
+    use = ConfigContext(
+        "train", compose_settings("train", ["model.effort=high"]), rules=FitSettings.idle_rules
+    )
+    assert not use.idle_reason("trainer.cuda_graphs", "false")
+    assert use.idle_reason("trainer.max_epochs", "3")

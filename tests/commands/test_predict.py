@@ -10,7 +10,7 @@ import hsinet
 from hsinet import InputError
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.saved_model import SavedModel
-from hsinet.inference.saving import saved_predictor
+from hsinet.inference.saving import serialise_predictor
 from hsinet.simulation.discs import simulate_disc
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
@@ -240,7 +240,7 @@ def test_a_model_of_heartwood_reads_the_heartwood_of_a_cube(tmp_path):
 @pytest.mark.parametrize("link", [(0, 0), (0, 10**6), (10**6, 1), (-1, 10**6)])
 def test_a_forest_whose_links_lead_astray_is_refused(tmp_path, link):
     run = hsinet.train(leaves(rows=20), "y", overrides=["model=extra_trees", "model.trees=2"])
-    saved = saved_predictor(run.model)
+    saved = serialise_predictor(run.model)
     saved.arrays["0/model/links"][0, 0, 0, 0] = link
     saved.write(tmp_path / "model")
     with pytest.raises(InputError, match="damaged"):

@@ -9,7 +9,7 @@ from scipy import stats
 import hsinet
 from hsinet.commands import suite as running
 from hsinet.config.suite import read_plan
-from hsinet.evaluation.comparison import across_tables
+from hsinet.evaluation.comparison import compare_across_tables
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
@@ -117,7 +117,7 @@ def test_seeds_on_one_table_are_repeats(cli, file):
 def test_the_tests_across_tables_agree_with_scipy(seed):
     errors = np.random.default_rng(seed).integers(1, 6 if seed % 2 else 10**6, (9, 4)) * [1, 1, 1, 2.0]
     frame = pd.DataFrame(errors, pd.MultiIndex.from_product([range(9), ["y"]]), list("abcd"))
-    found = across_tables(frame, "a")
+    found = compare_across_tables(frame, "a")
     assert (found.friedman, found.p) == pytest.approx(tuple(stats.friedmanchisquare(*errors.T)))
     assert list(found.mean_ranks) == pytest.approx(stats.rankdata(errors, axis=1).mean(0))
     assert found.critical_difference == pytest.approx(
@@ -128,7 +128,7 @@ def test_the_tests_across_tables_agree_with_scipy(seed):
             stats.wilcoxon(np.log(errors[:, 3] / errors[:, 0])).pvalue
         )
     twice = pd.concat([frame, frame.rename({"y": "copy"}, level=1)])
-    assert across_tables(twice, "a").p == pytest.approx(found.p)
+    assert compare_across_tables(twice, "a").p == pytest.approx(found.p)
 
 
 def test_values_stay_as_they_are_written(tmp_path):

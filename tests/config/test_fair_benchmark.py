@@ -3,13 +3,13 @@ import pandas as pd
 import pytest
 
 import hsinet
-from hsinet.config.space import FairSpace, treatment_name
+from hsinet.config.space import BenchmarkSpace, treatment_name
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
 
 def offered(model, *overrides):
-    space = FairSpace(overrides, None)
+    space = BenchmarkSpace(overrides, None)
     return [treatment_name(space.config(*place)) for place in space.grid([model])]
 
 

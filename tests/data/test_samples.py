@@ -6,7 +6,7 @@ import pytest
 
 import hsinet
 from hsinet import InputError
-from hsinet.data.samples import Rows
+from hsinet.data.samples import RepeatFinder
 from hsinet.datamodules.table import TableDataModule
 from hsinet.estimators import SpectralRegressor
 
@@ -99,12 +99,12 @@ def test_tight_classes_and_coarse_pixels_are_no_samples():
     assert len(set(study(table.assign(kind="k" + pd.Series(sample).astype(str)), "kind").groups)) == 96
     pixels = np.random.default_rng(0).integers(0, 40, (5000, 3)).astype(float)
     regions = (np.arange(5000) // 50).astype(str).astype(object)
-    assert Rows(pixels, ids=regions).samples().max() == 99
+    assert RepeatFinder(pixels, ids=regions).samples().max() == 99
 
 
 def test_a_large_table_is_searched_where_some_rows_show_repeats():
     table, sample = scans(repeats=2, samples=2000)
-    found = Rows(table[NM.astype(str)].to_numpy()).samples()
+    found = RepeatFinder(table[NM.astype(str)].to_numpy()).samples()
     assert are_whole(sample, found) and are_whole(found, sample)
 
 
@@ -186,7 +186,7 @@ def test_a_trial_counts_each_tree_once_and_each_plot_of_a_line(decimals):
 def test_real_tables_have_their_known_samples(shared, file, target, samples):
     table = hsinet.read_table(shared / "data" / file / "data.csv.gz")
     values = table.numbers(target)
-    assert len(set(Rows.of(table, [values]).samples()[~np.isnan(values)])) == samples
+    assert len(set(RepeatFinder.from_table(table, [values]).samples()[~np.isnan(values)])) == samples
 
 
 @pytest.mark.parametrize(

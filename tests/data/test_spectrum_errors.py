@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hsinet.data.spectrum_errors import Fault, find_faulty_spectra, find_stray_readings
+from hsinet.data.spectrum_errors import Fault, find_faulty_spectra, find_spikes
 
 
 def leaves(rng, rows=60, bands=200):
@@ -10,7 +10,7 @@ def leaves(rng, rows=60, bands=200):
 
 
 def strays(spectra):
-    return list(find_stray_readings(spectra, np.ones(len(spectra), bool)))
+    return list(find_spikes(spectra, np.ones(len(spectra), bool)))
 
 
 @pytest.mark.parametrize("unit", [1, 100, 40_000])

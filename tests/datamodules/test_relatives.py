@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from hsinet import InputError
-from hsinet.data.columns import RELATIVES, REPEATS, role_of
+from hsinet.data.columns import RELATIVES, REPEATS, role_of_header
 from hsinet.datamodules.table import TableDataModule
 
 ROW = np.arange(72)
@@ -27,8 +27,8 @@ def test_headers_as_people_write_them():
     others = (
         "tree_height|family_mean|trees per family|n_trees|baseline|scan_line|famine|planting|id|block|street"
     )
-    assert [name for name in grouping.split("|") if role_of(name) not in (*RELATIVES, *REPEATS)] == []
-    assert [name for name in others.split("|") if role_of(name) in (*RELATIVES, *REPEATS)] == []
+    assert [name for name in grouping.split("|") if role_of_header(name) not in (*RELATIVES, *REPEATS)] == []
+    assert [name for name in others.split("|") if role_of_header(name) in (*RELATIVES, *REPEATS)] == []
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,9 @@ def test_own_folds_may_cut_only_a_group_that_was_not_named(flags):
     columns = {"family": ROW // 6, "year": ROW % 2}
     found = study(columns, **flags)
     assert found.group_column is None
-    assert any("12 of its groups have both training rows and held-out rows" in note for note in found.table.notes)
+    assert any(
+        "12 of its groups have both training rows and held-out rows" in note for note in found.table.notes
+    )
     with pytest.raises(InputError, match="family '0'"):
         study(columns, group="family", **flags)
 

@@ -31,14 +31,18 @@ def test_a_linear_models_importance_is_coefficient_times_covariance():
     rng = np.random.default_rng(0)
     x, slopes = rng.normal(size=(50, 6)) @ rng.normal(size=(6, 6)), rng.normal(size=(6, 2))
     slopes[:, 1] = 0  # a constant prediction rests on nothing
-    found = band_importance(lambda spectra: spectra @ slopes + 0.1, x, np.arange(6), Bands.of(NM[:6]))
+    found = band_importance(
+        lambda spectra: spectra @ slopes + 0.1, x, np.arange(6), Bands.from_wavelengths(NM[:6])
+    )
     covariance = np.cov(x.T) @ slopes[:, 0]
     np.testing.assert_allclose(found, [slopes[:, 0] * covariance / (slopes[:, 0] @ covariance), np.zeros(6)])
 
 
 def test_one_band_among_many_is_found_though_its_effect_is_not_monotonic():
     x = np.random.default_rng(0).normal(size=(120, 500))
-    found = band_importance(lambda x: x[:, [123]] ** 2, x, np.arange(500), Bands.of(np.arange(500) + 400))
+    found = band_importance(
+        lambda x: x[:, [123]] ** 2, x, np.arange(500), Bands.from_wavelengths(np.arange(500) + 400)
+    )
     assert found.argmax() == 123
 
 

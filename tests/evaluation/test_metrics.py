@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics
 
-from hsinet.evaluation.metrics import classification_scores, confusion, regression_scores
+from hsinet.evaluation.metrics import classification_scores, confusion_matrix, regression_scores
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_published_confusion_matrices(matrix, accuracy, kappa, macro_f1):
 @given(st.integers(0, 999))
 def test_class_scores_equal_scikit_learns(seed):
     observed, predicted = np.random.default_rng(seed).integers(4, size=(2, 60))
-    matrix = confusion(observed, predicted, 5)
+    matrix = confusion_matrix(observed, predicted, 5)
     scores = classification_scores(matrix)
     assert (matrix == metrics.confusion_matrix(observed, predicted, labels=range(5))).all()
     assert scores["kappa"] == pytest.approx(metrics.cohen_kappa_score(observed, predicted))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import mean_squared_error
 
 from hsinet.errors import InputError
-from hsinet.evaluation.splits import Splitter, nest, tally
+from hsinet.evaluation.splits import Splitter, plan_nested_fits, sum_errors
 
 
 @given(
@@ -18,7 +18,7 @@ from hsinet.evaluation.splits import Splitter, nest, tally
 def test_no_fold_has_a_say_in_its_own_setting(folds, repeats, rotate, validating, seed):
     groups = np.r_[np.arange(14), np.random.default_rng(seed).integers(14, size=40)]
     outer = Splitter(folds, repeats, rotate=rotate).members(groups, seed)
-    nesting = nest(outer, groups, None, validating, 5)
+    nesting = plan_nested_fits(outer, groups, None, validating, 5)
     assert len(nesting.evidence_of) == len(outer) + 1
     for fold, choice in zip(outer, nesting.evidence_of, strict=False):
         assert 1 <= len(set(nesting.evidence[choice])) == len(nesting.evidence[choice]) <= validating
@@ -34,13 +34,15 @@ def test_no_fold_has_a_say_in_its_own_setting(folds, repeats, rotate, validating
 )
 def test_the_count_of_fits_per_setting(folds, validating, fits):
     groups = np.arange(30)
-    assert len(nest(Splitter(folds).members(groups, 0), groups, None, validating, 5).members) == fits
+    assert (
+        len(plan_nested_fits(Splitter(folds).members(groups, 0), groups, None, validating, 5).members) == fits
+    )
 
 
 def test_two_groups_are_too_few_to_choose_on():
     groups = np.arange(10) % 2
     with pytest.raises(InputError, match="trains on one group"):
-        nest(Splitter(2).members(groups, 0), groups, None, 2, 5)
+        plan_nested_fits(Splitter(2).members(groups, 0), groups, None, 2, 5)
 
 
 def test_the_tally_gives_the_brier_score_and_skips_gaps():
@@ -48,7 +50,7 @@ def test_the_tally_gives_the_brier_score_and_skips_gaps():
     labels, p, sides = rng.integers(3, size=60), rng.dirichlet(np.ones(3), 60), np.arange(60) % 3 - 1
     y = np.eye(3)[labels]
     y[:6] = np.nan
-    count, squares, wrong = tally(y, p, sides, classes=True)[1, 0]
+    count, squares, wrong = sum_errors(y, p, sides, classes=True)[1, 0]
     rows = (sides == 1) & (np.arange(60) >= 6)
     assert (count, wrong) == (18, np.sum(p[rows].argmax(1) != labels[rows]))
     assert squares / count == pytest.approx(3 * mean_squared_error(y[rows], p[rows]))

@@ -113,12 +113,12 @@ def test_a_run_of_select_remembers_the_region_and_the_pattern_of_names(lab):
 
 def test_a_model_keeps_the_centroids_of_its_seedlings(pots):
     from hsinet.config.scans import ScanFlags, model_extraction
-    from hsinet.extraction.method import method_behind
+    from hsinet.extraction.method import find_scan_method
     from hsinet.formats.stored.saved_model import ScanMethod
     from hsinet.formats.tables import read_table
     from hsinet.inference.predictor import Predictor
 
-    stored = json.dumps(method_behind([pots], table := read_table(pots)).to_json())
+    stored = json.dumps(find_scan_method([pots], table := read_table(pots)).to_json())
     model = Predictor([], [], ScanMethod.from_json(json.loads(stored)))
     extraction = model_extraction(model, sorted(pots.parent.glob("*.hdr")), ScanFlags())
     assert extraction.reader.roi.centroids.plant.tolist() == [True, True, False]

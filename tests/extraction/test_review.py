@@ -12,7 +12,7 @@ import pytest
 
 import hsinet
 from hsinet import InputError
-from hsinet.commands.review import serving
+from hsinet.commands.review import serve_review
 from hsinet.formats.stored.corrections import corrections_file, read_corrections
 
 
@@ -36,14 +36,14 @@ def ask(url, path, change=None, **headers):
 
 def test_a_whole_scan_can_be_painted(pots):
     table = extract(pots.with_name("whole.csv"), "roi=whole")
-    with serving(table) as server:
+    with serve_review(table) as server:
         stroke = {"points": [[19.5, -5], [19.5, 45]], "radius": 10}
         assert ask(server.url, "scans/0", {"stroke": stroke})[0] == 200
     assert rows(table)["740"].tolist() == pytest.approx([0.1, 0.175])
 
 
 def test_the_server_answers_only_to_its_token_and_with_its_own_files(discs):
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         assert server.server_address[0] == "127.0.0.1"
         root = server.url.removesuffix(f"{server.token}/")
         for path in ("", "scans", "page.js", f"{server.token[:-1]}/scans"):
@@ -67,14 +67,14 @@ def test_a_bad_change_changes_nothing(discs):
         {"sizes": {}},
         [1],
     ]
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         assert [ask(server.url, "scans/0", change)[0] for change in bad] == [400] * len(bad)
         assert ask(server.url, "scans/2")[0] == ask(server.url, "undo", {})[0] == 400
     assert discs.read_bytes() == before
 
 
 def test_a_table_edited_meanwhile_is_left_alone(discs):
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         original = discs.read_bytes()
         discs.write_bytes(b"mine")
         status, answer = ask(server.url, "scans/1", {"verdict": "rejected"})
@@ -88,7 +88,7 @@ def test_a_table_edited_meanwhile_is_left_alone(discs):
 def test_mistakes_are_named(discs, cli):
     assert "no table missing.csv" in cli("review", "missing.csv").err
     other = shutil.copy(discs, discs.with_name("other.csv"))
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         with pytest.raises(InputError, match="Another run"):
             hsinet.review(discs, browser=False)
         second = extract(discs.with_name("second.csv"), "roi=whole")
@@ -130,7 +130,7 @@ def test_corrections_of_version_1_stay_with_the_region_that_they_were_made_for(t
     stored, text = read_corrections(file), file.read_text()
     assert rows(extract(table, "roi=whole", overwrite=True)).review["a"] == "unreviewed"
     file.write_text(text)  # as 0.1.0 left it beside a table of another roi
-    with serving(table) as server:
+    with serve_review(table) as server:
         assert ask(server.url, "scans/0", {"verdict": "rejected"})[0] == 200
     assert read_corrections(file, "disc") == stored
     assert rows(extract(table, "roi=disc", overwrite=True)).loc["a", ["review", "pith_x"]].tolist() == [
@@ -157,6 +157,6 @@ def test_a_verdict_of_version_1_does_not_pass_to_other_masks(pots):
     assert set(rows(extract(pots, centroids=pots.with_name("set.json"), overwrite=True)).review) == {
         "accepted"
     }
-    with serving(pots) as server:
+    with serve_review(pots) as server:
         ask(server.url, "scans/0", {"clusters": {"0": False}, "everywhere": True})
     assert set(rows(pots).review) == {"unreviewed"}

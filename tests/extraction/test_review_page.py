@@ -13,7 +13,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import hsinet
-from hsinet.commands.review import serving
+from hsinet.commands.review import serve_review
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.stored.centroids import read_centroids, write_centroids
 from hsinet.formats.stored.corrections import corrections_file, read_corrections
@@ -132,7 +132,7 @@ def drawn(page, name):
 
 def test_a_dragged_boundary_survives_a_reload_and_a_new_extract(discs, page):
     before = rows(discs)
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         visit(page, server)
         assert page.locator("nav .name").all_inner_texts() == ["faint &amp; é", "clear"]
         press(page, "ArrowRight")
@@ -164,7 +164,7 @@ def test_a_dragged_boundary_survives_a_reload_and_a_new_extract(discs, page):
 
 def test_keys_judge_paint_and_undo(discs, page):
     before, faint = rows(discs), "faint &amp; é"
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         visit(page, server)
         pith = before.loc[faint, ["pith_x", "pith_y"]].to_numpy(float)
         drag(page, pith, pith + np.array([3, 4]))
@@ -189,7 +189,7 @@ def test_keys_judge_paint_and_undo(discs, page):
 
 
 def test_a_cluster_is_marked_in_one_scan_or_in_all(pots, page):
-    with serving(pots) as server:
+    with serve_review(pots) as server:
         visit(page, server)
         page.uncheck("#everywhere")
         drag(page, (25, 20))
@@ -209,7 +209,7 @@ def test_a_sample_is_outlined_and_the_rest_is_dimmed(tmp_path, page):
     cube = np.full((40, 40, 3), 0.4, np.float32)
     cube[10:30, 10:30] = 0.1, 0.5, 0.9
     write_envi(tmp_path / "seed.hdr", cube, np.array([460.0, 550, 640]))
-    with serving(extract(tmp_path / "seeds.csv", "roi=foreground")) as server:
+    with serve_review(extract(tmp_path / "seeds.csv", "roi=foreground")) as server:
         visit(page, server)
         places = (20, 20), (4, 20), (9.5, 20), (20, 29.5)
         masked = seen(page, *places)
@@ -222,7 +222,7 @@ def test_a_sample_is_outlined_and_the_rest_is_dimmed(tmp_path, page):
 
 
 def test_a_traced_boundary_lies_on_the_path(discs, page):
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         visit(page, server)
         press(page, "j")
         pith, original = pith_of(page), drawn(page, "heartwood")
@@ -245,7 +245,7 @@ def test_a_traced_boundary_lies_on_the_path(discs, page):
 
 
 def test_a_save_that_ends_during_a_pan_is_shown(discs, page):
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         visit(page, server)
         pith, facts = pith_of(page), page.inner_text("#facts")
         with server.working:  # the save waits for this
@@ -282,7 +282,7 @@ def test_plants_keep_their_numbers_and_changed_masks_lose_their_verdict(trays, p
             "#names text", "all => all.map(e => [e.textContent, e.x.baseVal[0].value])"
         )
 
-    with serving(trays) as server:
+    with serve_review(trays) as server:
         visit(page, server)
         assert names() == [["1", 42.5], ["2", 72.5]]
         press(page, "a")
@@ -310,7 +310,7 @@ def test_plants_keep_their_numbers_and_changed_masks_lose_their_verdict(trays, p
 
 
 def test_no_work_or_verdict_changes_unseen(discs, page):
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         visit(page, server)
         page.dblclick("#accept", delay=0)
         settle(page)
@@ -348,7 +348,7 @@ def test_sound_wood_is_painted_back(tmp_path, page):
     write_envi(tmp_path / "stained.hdr", cube, NM)
     table = extract(tmp_path / "spectra.csv", "roi=disc")
     before = rows(table).iloc[0]
-    with serving(table) as server:
+    with serve_review(table) as server:
         visit(page, server)
         page.focus("#brush")
         for _ in range(8):
@@ -369,7 +369,7 @@ def test_sound_wood_is_painted_back(tmp_path, page):
 
 def test_a_scan_that_cannot_be_read_keeps_its_rows_until_apply_works(pots, page):
     data = pots.with_name("b.img")
-    with serving(pots) as server:
+    with serve_review(pots) as server:
         visit(page, server)
         drag(page, (15, 20))
         data.rename(away := data.with_name("away"))
@@ -387,7 +387,7 @@ def test_a_scan_that_cannot_be_read_keeps_its_rows_until_apply_works(pots, page)
 
 
 def test_corrections_belong_to_their_kind_of_region(discs, page):
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         visit(page, server)
         drag(page, pith_of(page), pith_of(page) + np.array([3, 4]))
         press(page, "a")
@@ -395,7 +395,7 @@ def test_corrections_belong_to_their_kind_of_region(discs, page):
     whole = rows(extract(discs, "roi=whole", overwrite=True))
     assert set(whole.review) == {"unreviewed"}
     assert "moved_pith_px" not in whole
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         visit(page, server)
         press(page, "j")
         press(page, "a")
@@ -414,7 +414,7 @@ def test_a_waiting_oak_says_what_accepting_means_and_waits_until_it_is_drawn(sha
         photograph.resize((320, 320)).save(tmp_path / f"{name}.png")
     table = tmp_path / "oak.csv"
     hsinet.extract(tmp_path, out=table, overrides=["roi=disc"])
-    with serving(table) as server:
+    with serve_review(table) as server:
         visit(page, server)
         assert "1 without spectra" in page.inner_text("#progress")
         assert "Accept saves all the wood as sapwood. To add a heartwood" in page.inner_text("#waits")
@@ -462,7 +462,7 @@ def test_objects_are_named_merged_and_split(tmp_path, page):
             page.keyboard.press("Enter")
         settle(page)
 
-    with serving(table) as server:
+    with serve_review(table) as server:
         visit(page, server)
         assert "unclear which row" in page.inner_text("#waits")
         page.keyboard.press("n")
@@ -484,7 +484,7 @@ def test_objects_are_named_merged_and_split(tmp_path, page):
 
 
 def test_nothing_moves_under_the_pointer_and_finish_names_lapsed_verdicts(pots, page):
-    with serving(pots) as server:
+    with serve_review(pots) as server:
         visit(page, server)
         press(page, "a")
         press(page, "a")
@@ -508,7 +508,7 @@ def test_nothing_moves_under_the_pointer_and_finish_names_lapsed_verdicts(pots, 
 
 
 def test_redo_and_no_undo_of_another_tabs_work(pots, page):
-    with serving(pots) as server:
+    with serve_review(pots) as server:
         visit(page, server)
         press(page, "a")
         press(page, "r")
@@ -524,7 +524,7 @@ def test_redo_and_no_undo_of_another_tabs_work(pots, page):
 
 
 def test_a_missing_scan_a_reload_and_the_keyboard(pots, page):
-    with serving(pots) as server:
+    with serve_review(pots) as server:
         visit(page, server)
         page.uncheck("#everywhere")
         page.reload()
@@ -549,13 +549,13 @@ def test_a_stale_tab_says_so_and_drops_its_line(discs, page):
         np.testing.assert_array_equal(drawn(page, "outer"), line)
         return page.inner_text("#error")
 
-    with serving(discs) as server:
+    with serve_review(discs) as server:
         visit(page, server)
         server.session.change(0, {"verdict": "rejected"})  # as another tab would
         assert "another tab" in drag_in_vain()
         assert page.get_attribute("#reject", "aria-pressed") == "true"
     assert "has ended" in drag_in_vain()
-    with serving(discs, server.server_port):
+    with serve_review(discs, server.server_port):
         assert "earlier review" in drag_in_vain()
     assert "moved_outer_px" not in rows(discs)
 
@@ -570,7 +570,7 @@ def test_own_labels_in_a_workbook_that_another_program_holds(pots, page, monkeyp
     labels[10:30, 10:20], labels[10:30, 20:30] = 7, 9
     Image.fromarray(labels).save(mask := pots.with_name("labels.png"))
     table = extract(pots.with_name("labelled.xlsx"), mask=mask)
-    with serving(table) as server:
+    with serve_review(table) as server:
         visit(page, server)
         assert page.locator("#names text").all_text_contents() == ["7", "9"]
         page.keyboard.press("p")

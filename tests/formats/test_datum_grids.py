@@ -8,7 +8,7 @@ import tifffile
 import hsinet
 from hsinet.errors import InputError
 from hsinet.formats.cubes.files import open_cube
-from hsinet.formats.cubes.gdal import place_of
+from hsinet.formats.cubes.gdal import cube_georeference
 
 VALUES = np.arange(60, dtype=np.uint16).reshape(3, 4, 5)
 TRANSFORM_TAGS = [(33550, "d", 3, (0.5, 0.5, 0)), (33922, "d", 6, (0, 0, 0, 441_000, 4_855_000, 0))]
@@ -65,7 +65,7 @@ def test_an_epsg_system_is_read_without_its_grid(tmp_path, code):
     keys = (1, 1, 0, 2, 1024, 0, 1, 1, 3072, 0, 1, code)
     cube = open_cube(write_geotiff(tmp_path / "a.tif", [(34735, "H", len(keys), keys)]))
     transform = rasterio.Affine(0.5, 0, 441_000, 0, -0.5, 4_855_000)
-    assert place_of(cube.header) == (transform, rasterio.CRS.from_epsg(code))
+    assert cube_georeference(cube.header) == (transform, rasterio.CRS.from_epsg(code))
     np.testing.assert_array_equal(cube.values(), VALUES)
 
 
@@ -90,7 +90,7 @@ def test_a_grid_that_proj_would_download_never_reaches_gdal(tmp_path, write, wit
 
 def test_the_built_in_null_grid_is_read(tmp_path):
     cube = open_cube(with_sidecar(tmp_path / "a.tif", PROJ_STRING.format("@null")))
-    assert place_of(cube.header).crs.is_projected
+    assert cube_georeference(cube.header).crs.is_projected
     np.testing.assert_array_equal(cube.values(), VALUES)
 
 

@@ -3,7 +3,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.from_table import build_trial
 from hsinet.breeding.terms import Terms
 from hsinet.errors import InputError
 from hsinet.formats.tables import read_table
@@ -21,7 +21,7 @@ def families(names, code, count=3, header="family"):
 @pytest.mark.parametrize("code", [0, "00", "Unknown", "unk.", "??", "-", "NA", "n.d.", "(blank)", -9, 9999])
 def test_an_unknown_mother_is_no_family(names, code):
     table = families(names, code)
-    assert trial_of(table, ["y"], Terms("family")).families.tolist() == list(map(str, names))
+    assert build_trial(table, ["y"], Terms("family")).families.tolist() == list(map(str, names))
     assert "Left out 3 rows" in " ".join(table.notes)
 
 

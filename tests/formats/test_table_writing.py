@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hsinet.errors import InputError
-from hsinet.formats.atomic import replacing
+from hsinet.formats.atomic import atomic_write
 from hsinet.formats.tables import read_table, write, write_table
 
 TEXTS = ["=1+1", "+a", "-a", "@a", "'=b", "'c", "-1.5", 'a,"b"\nc', "007", "Peña"]
@@ -58,7 +58,7 @@ def test_an_unknown_suffix_is_refused(tmp_path):
 
 def test_an_interrupted_write_leaves_the_old_file_alone(tmp_path):
     (path := tmp_path / "t.csv").write_text("old")
-    with pytest.raises(KeyboardInterrupt), replacing(path) as draft:
+    with pytest.raises(KeyboardInterrupt), atomic_write(path) as draft:
         draft.write_text("half")
         raise KeyboardInterrupt
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

@@ -11,7 +11,7 @@ import hsinet
 from hsinet.errors import InputError
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.cubes.files import convert, open_cube
-from hsinet.formats.cubes.gdal import place_of
+from hsinet.formats.cubes.gdal import cube_georeference
 from hsinet.formats.tables import read_table
 from hsinet.imaging.reflectance import open_scan
 
@@ -124,9 +124,12 @@ def test_a_geotiff_is_scaled_and_its_map_lies_where_it_does(tmp_path):
     run = hsinet.train(table, target="y", overrides=["model=pls", "split.folds=2"])
     hsinet.predict(run, file, out=tmp_path / "map.hdr", overrides=["roi=whole"])
     envi = open_cube(tmp_path / "map.hdr")
-    assert place_of(envi.header) == (GRID["transform"], rasterio.CRS.from_epsg(32615))
+    assert cube_georeference(envi.header) == (GRID["transform"], rasterio.CRS.from_epsg(32615))
     with rasterio.open(tmp_path / "map.tif") as ours:
-        assert (ours.transform, ours.crs, ours.descriptions) == (*place_of(envi.header), ("y", "outside"))
+        assert (ours.transform, ours.crs, ours.descriptions) == (
+            *cube_georeference(envi.header),
+            ("y", "outside"),
+        )
         np.testing.assert_array_equal(layers := ours.read().transpose(1, 2, 0), envi.values())
     mapped = layers[..., 0]
     assert np.isnan(mapped[0]).all()

@@ -13,7 +13,7 @@ from scipy.io import savemat
 
 from hsinet.breeding.relatives.kinship import read_kinship
 from hsinet.breeding.relatives.markers import read_markers
-from hsinet.breeding.relatives.pedigree import pedigree_of, read_pedigree
+from hsinet.breeding.relatives.pedigree import build_pedigree, read_pedigree
 from hsinet.errors import InputError
 from hsinet.formats.cubes.files import is_cube, read_header
 from hsinet.formats.polygons import read_polygons
@@ -254,7 +254,7 @@ def targets(folder):
             [b'"V1" "V2" "V3"\n"1" 850.5 700 600\n"2" 100 200 300\n'],
         ),
         "pedigree": (
-            lambda path: pedigree_of(read_pedigree(path)),
+            lambda path: build_pedigree(read_pedigree(path)),
             "p.csv",
             [text.encode() for text in PEDIGREES],
         ),

@@ -8,9 +8,9 @@ from skimage.measure import block_reduce, points_in_poly
 from hsinet.imaging.discs.geometry import (
     best_closed_path,
     downsample,
-    inside,
     mean_distance,
     outline,
+    polygon_mask,
     ray_directions,
     roundness,
     sample_polar,
@@ -25,7 +25,7 @@ def test_inside_agrees_with_scikit_image(seed):
     polygon = np.random.default_rng(seed).uniform(-10, 40, (7, 2))
     y, x = np.indices((25, 30))
     expected = points_in_poly(np.column_stack([x.ravel(), y.ravel()]), polygon)
-    assert (inside(polygon, (25, 30)).ravel() == expected).all()
+    assert (polygon_mask(polygon, (25, 30)).ravel() == expected).all()
 
 
 @given(seeds)

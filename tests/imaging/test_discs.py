@@ -9,7 +9,7 @@ from scipy import ndimage
 import hsinet
 from hsinet import InputError
 from hsinet.formats.stored.corrections import Corrections
-from hsinet.imaging.discs.geometry import inside, mean_distance
+from hsinet.imaging.discs.geometry import mean_distance, polygon_mask
 from hsinet.imaging.discs.roi import DiscRoi, find_disc
 from hsinet.imaging.reflectance import open_scan
 from hsinet.imaging.scan import Scan
@@ -38,7 +38,7 @@ def radius_error(points, radius):
 
 
 def facts(image, corrections=None, **settings):
-    found = DiscRoi(**settings)(Scan.of(image, NM), corrections or Corrections())
+    found = DiscRoi(**settings)(Scan.from_array(image, NM), corrections or Corrections())
     return found.regions[0].facts, found
 
 
@@ -51,7 +51,7 @@ def test_boundaries_and_defects_of_simulated_discs(size, seed):
     assert mean_distance(disc.heartwood, truth.heartwood) < 1
     assert mean_distance(disc.outer, truth.outer) < 1
     assert np.linalg.norm(disc.pith - truth.pith) < 1.5
-    wood = ndimage.binary_erosion(inside(truth.outer, truth.defects.shape), iterations=2)
+    wood = ndimage.binary_erosion(polygon_mask(truth.outer, truth.defects.shape), iterations=2)
     assert disc.defects[truth.defects & wood].mean() > 0.9
     assert disc.defects[wood & ~ndimage.binary_dilation(truth.defects, iterations=3)].mean() < 0.03
 
@@ -132,7 +132,7 @@ def test_the_pith_and_heartwood_of_a_half_disc():
     disc = find_disc(sawn(plain_disc(), np.s_[:72]))
     assert not disc.unsure
     assert np.linalg.norm(disc.pith - [78, 70]) < 2.5
-    assert inside(disc.heartwood, (150, 160)).sum() == pytest.approx(np.pi * 25**2 / 2, rel=0.12)
+    assert polygon_mask(disc.heartwood, (150, 160)).sum() == pytest.approx(np.pi * 25**2 / 2, rel=0.12)
 
 
 def test_a_slab_of_one_colour_waits_until_someone_has_looked(tmp_path):
@@ -170,7 +170,7 @@ def test_fainter_heartwood_is_less_sure():
 
 def test_a_large_scan_is_reported_in_its_own_pixels():
     image = plain_disc()[..., :3].repeat(7, axis=0).repeat(7, axis=1)
-    found = DiscRoi()(Scan.of(image, NM[:3]), Corrections())
+    found = DiscRoi()(Scan.from_array(image, NM[:3]), Corrections())
     row = found.regions[0].facts
     assert (row["pith_x"], row["pith_y"]) == pytest.approx((78 * 7 + 3, 70 * 7 + 3), abs=3)
     assert row["heartwood_area"] == pytest.approx(np.pi * 175**2, rel=0.03)

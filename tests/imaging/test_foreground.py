@@ -11,7 +11,7 @@ NM = np.linspace(400, 1000, 40)
 
 
 def found(cube):
-    return Foreground()(Scan.of(cube.astype(np.float32), NM), Corrections()).labels > 0
+    return Foreground()(Scan.from_array(cube.astype(np.float32), NM), Corrections()).labels > 0
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import hsinet
-from hsinet.data.columns import role_of, trait_columns
+from hsinet.data.columns import role_of_header, trait_columns
 from hsinet.errors import InputError
 from hsinet.formats.cubes.envi import write_envi
 from hsinet.formats.cubes.files import open_cube
@@ -43,7 +43,7 @@ def test_indices_are_columns_of_traits_and_layers_of_maps(tmp_path):
     table = read_table(hsinet.extract(leaf(tmp_path / "a.hdr"), overrides=every).table)
     assert table.facts[list(EXPECTED)].iloc[0].to_dict() == pytest.approx(EXPECTED, 1e-5)
     assert table.bands.wavelengths.tolist() == list(LEAF)
-    assert set(EXPECTED) <= set(trait_columns(table)) and not any(map(role_of, EXPECTED))
+    assert set(EXPECTED) <= set(trait_columns(table)) and not any(map(role_of_header, EXPECTED))
 
     np.save(tmp_path / "mask.npy", np.arange(24).reshape(4, 6) > 0)
     out = tmp_path / "maps/a.hdr"

@@ -12,7 +12,7 @@ from hsinet.imaging.reflectance import open_scan
 from hsinet.imaging.scan import Scan
 
 RED, GREEN, BLUE = (237, 28, 36), (34, 177, 76), (0, 162, 232)
-SCAN = Scan.of(np.zeros((60, 60, 2), np.float32), [500, 600])
+SCAN = Scan.from_array(np.zeros((60, 60, 2), np.float32), [500, 600])
 
 
 def geotiff(file, values, left=500_000, step=1, crs="EPSG:32633", **options):
@@ -134,6 +134,6 @@ def test_paints_are_told_from_their_page_and_from_their_edges(tmp_path, page, pa
         picture = picture.resize((150, 50), Image.LANCZOS)
         picture = picture.filter(ImageFilter.GaussianBlur(blur if scale == 1 else 0))
     picture.save(tmp_path / "mask.png")
-    found = Mask(tmp_path / "mask.png")(Scan.of(np.ones((50, 150, 1)), [500]), Corrections())
+    found = Mask(tmp_path / "mask.png")(Scan.from_array(np.ones((50, 150, 1)), [500]), Corrections())
     counted = {region.facts["label"]: np.sum(found.labels == region.tissues[""]) for region in found.regions}
     assert counted == pytest.approx(areas, rel=0.05)

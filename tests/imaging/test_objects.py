@@ -24,7 +24,7 @@ def tray_of(**settings):
 
 
 def find(cube, corrections=None, **settings):
-    return Objects(**(settings or {"grid": GRID}))(Scan.of(cube, NM), corrections or Corrections())
+    return Objects(**(settings or {"grid": GRID}))(Scan.from_array(cube, NM), corrections or Corrections())
 
 
 def assert_right(found, wells, least=0.7):

@@ -88,7 +88,7 @@ def test_means_equal_a_plain_masked_mean(seed, striped):
     raw[random.random(raw.shape) < 0.02], gain[random.random(gain.shape) < 0.05] = -9999, np.nan
     raw[random.random(raw.shape) < 0.01] = np.inf
     labels = np.broadcast_to(random.integers(4, size=(1 if striped else 9, 7)), (9, 7))
-    scan = Scan.of(raw, [1, 2, 3, 4])
+    scan = Scan.from_array(raw, [1, 2, 3, 4])
     scan.dark, scan.gain, scan.ignore = dark, gain, -9999
     values = np.ma.masked_invalid((np.where(raw == -9999, np.nan, raw) - dark) * gain)
     spectra = ScanSums(scan, labels, 4).spectra
@@ -140,5 +140,5 @@ def test_a_photograph_is_an_upright_scan_of_blue_green_and_red(tmp_path):
 )
 def test_the_mean_of_many_lines_of_counts_does_not_overflow(dtype, peak):
     counts = (peak - np.random.default_rng(0).integers(0, 2, (50, 3, 4))).astype(dtype)
-    means = ScanSums(Scan.of(counts, [500, 600, 700, 800]), np.ones((50, 3), int), 2)
+    means = ScanSums(Scan.from_array(counts, [500, 600, 700, 800]), np.ones((50, 3), int), 2)
     np.testing.assert_allclose(means.spectra[1], counts.mean(axis=(0, 1)), rtol=1e-12)

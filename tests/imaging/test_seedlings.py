@@ -40,7 +40,7 @@ def centroids(published):
 @pytest.fixture(scope="module")
 def pot(centroids):
     """Two plants in a row, on backgrounds that fail the index."""
-    index = plant_index(Scan.of(centroids.spectra[None], centroids.wavelengths))[0]
+    index = plant_index(Scan.from_array(centroids.spectra[None], centroids.wavelengths))[0]
     spectra = centroids.spectra
     return simulate_pot(
         spectra[centroids.plant], spectra[index < 0.15], (100, 150), ((0.52, 0.17), (0.48, 0.5))
@@ -60,7 +60,7 @@ def test_the_papers_centroids_read_as_published(centroids, published, tmp_path):
         (239.312, 7299.317), abs=1e-3
     )
     assert centroids.wavelengths[[0, 93, 195, 254, -1]].tolist() == [449.66, 555.95, 672.35, 739.68, 898.30]
-    passes = plant_index(Scan.of(centroids.spectra[None], centroids.wavelengths))[0] >= 0.15
+    passes = plant_index(Scan.from_array(centroids.spectra[None], centroids.wavelengths))[0] >= 0.15
     assert (centroids.plant.tolist(), passes[:23].sum(), passes[23:].sum()) == (
         [True] * 23 + [False] * 62,
         23,
@@ -85,7 +85,9 @@ def test_clusters_equal_those_of_r(centroids, published, tmp_path):
     cube[passed].astype(float).tofile(tmp_path / "pixels")
     (tmp_path / "lloyd.R").write_text(LLOYD_IN_R)
     printed = subprocess.check_output(["Rscript", tmp_path / "lloyd.R", tmp_path / "pixels", published])
-    found = Seedlings(centroids=centroids, misfit=9)(Scan.of(cube, centroids.wavelengths), Corrections())
+    found = Seedlings(centroids=centroids, misfit=9)(
+        Scan.from_array(cube, centroids.wavelengths), Corrections()
+    )
     assert passed.sum() > 2000
     assert found.editable["clusters"][passed].tolist() == list(map(int, printed.split()))
     assert (found.editable["clusters"][~passed] == -1).all()
@@ -117,7 +119,7 @@ def test_lloyd_equals_the_plain_algorithm(seed, count, bands, k, level):
 def test_the_mask_of_a_full_pot_is_near_the_truth_and_beats_the_index(centroids):
     spectra, wavelengths = centroids.spectra[:, ::3], centroids.wavelengths[::3]
     pot = simulate_pot(spectra[:23], spectra[23:], seed=11)
-    scan = Scan.of(pot.cube, wavelengths)
+    scan = Scan.from_array(pot.cube, wavelengths)
     found = Seedlings(centroids=centroids)(scan, Corrections())
     assert [region.name for region in found.regions] == ["A1", "A2", "A3"]
     assert iou(found.labels > 0, pot.plant) >= 0.9 > iou(plant_index(scan) >= 0.15, pot.plant)
@@ -132,7 +134,7 @@ def test_a_tray_reports_its_empty_position_and_flags_a_foreign_thing(pot, centro
     assert (table["empty"].tolist(), table["unfit_pixels"][2]) == ([False, False, True], 100)
     assert table.iloc[2, -394:].isna().all()
     assert table.filter(like="_share").sum(axis=1).tolist() == pytest.approx([1, 1, 0])
-    labels = Seedlings([1, 3], centroids=centroids)(Scan.of(cube, nm), Corrections()).labels
+    labels = Seedlings([1, 3], centroids=centroids)(Scan.from_array(cube, nm), Corrections()).labels
     for row in (0, 1):
         assert table.iloc[row, -394:].tolist() == pytest.approx(
             cube[labels == row + 1].mean(axis=0, dtype=float)
@@ -172,7 +174,7 @@ def test_without_centroids_they_are_learnt_and_marks_on_them_last(pot, centroids
 
 
 def test_dead_elements_and_a_section_too_large_to_hold_change_the_mask_little(pot, centroids, monkeypatch):
-    scan, rule = Scan.of(pot.cube, centroids.wavelengths), Seedlings(centroids=centroids)
+    scan, rule = Scan.from_array(pot.cube, centroids.wavelengths), Seedlings(centroids=centroids)
     clean, gain = rule(scan, Corrections()).labels > 0, np.ones(pot.cube.shape[1:], np.float32)
     gain[::3, 254] = gain[1::3, 40] = np.nan
     assert iou(rule(replace(scan, gain=gain), Corrections()).labels > 0, clean) > 0.95
@@ -204,11 +206,11 @@ def leaves_at(places, nm, spectrum):
 def test_leaves_that_touch_are_split_and_wait(places):
     nm, leaf = np.array([450.0, 556, 672, 740, 900]), np.array([0.05, 0.15, 0.05, 0.5, 0.6])
     roi = Seedlings(centroids=Centroids(nm, np.array([leaf, [0.1] * 5]), np.array([True, False])))
-    scan = Scan.of(leaves_at(places, nm, leaf), nm)
+    scan = Scan.from_array(leaves_at(places, nm, leaf), nm)
     found = roi(scan, Corrections())
     assert found.waits and found.labels[20, places].tolist() == list(range(1, len(places) + 1))
     assert not roi(scan, Corrections(verdict="accepted")).waits
-    assert not roi(Scan.of(leaves_at((20, 50, 80), nm, leaf), nm), Corrections()).waits
+    assert not roi(Scan.from_array(leaves_at((20, 50, 80), nm, leaf), nm), Corrections()).waits
 
 
 @pytest.mark.parametrize("threshold", [0.15, -1])
@@ -216,4 +218,4 @@ def test_seeds_are_sent_to_the_roi_of_objects(threshold):
     nm = np.linspace(450, 900, 31)
     seeds = leaves_at((20, 60), nm, 0.15 + 0.45 / (1 + np.exp((560 - nm) / 50)))
     with pytest.raises(hsinet.InputError, match="use roi=objects"):
-        seedlings.learn_centroids([Scan.of(seeds, nm)], 5, threshold)
+        seedlings.learn_centroids([Scan.from_array(seeds, nm)], 5, threshold)

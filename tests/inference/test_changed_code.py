@@ -10,7 +10,7 @@ import torch
 import hsinet
 from hsinet import InputError
 from hsinet.formats.stored.saved_model import SavedModel
-from hsinet.inference.saving import saved_predictor
+from hsinet.inference.saving import serialise_predictor
 from hsinet.simulation.trial import simulate_trial
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
@@ -93,7 +93,7 @@ def edit(project, old, new):
 def saved(project, *overrides, target="lignin"):
     lines = [*overrides, "split.folds=2"]
     model = hsinet.train(TABLE, target, group="family", overrides=lines, config_dir=project).model
-    saved_predictor(model).write(project / "saved")
+    serialise_predictor(model).write(project / "saved")
     return model
 
 
@@ -135,7 +135,7 @@ def test_code_that_draws_random_numbers_passes(project):
 def test_a_transferred_model_checks_the_code_too(project):
     new = TABLE.assign(**{band: TABLE[band] + 0.01 for band in hsinet.read_table(TABLE).bands.headers})
     moved = hsinet.transfer(saved(project, "model=ridge"), new, TABLE, method="offset").model
-    saved_predictor(moved).write(project / "moved")
+    serialise_predictor(moved).write(project / "moved")
     assert hsinet.load(project / "moved", project).targets == ["lignin"]
     edit(project, 'x @ state["slopes"]', '-x @ state["slopes"]')
     with pytest.raises(InputError, match="has changed"):
@@ -154,4 +154,4 @@ def test_no_training_spectrum_is_stored_and_older_models_open_unchecked(project)
 
 def test_hsinets_own_kinds_store_no_answers(project):
     saved(project, "model=pls")
-    assert not SavedModel.read(project / "saved").under("0/model/self_check/")
+    assert not SavedModel.read(project / "saved").arrays_with_prefix("0/model/self_check/")

@@ -10,9 +10,9 @@ from lightning.pytorch import Trainer
 
 import hsinet
 from hsinet import InputError
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.datamodules import TableDataModule
-from hsinet.inference.saving import saved_predictor
+from hsinet.inference.saving import serialise_predictor
 from hsinet.models import MLP
 from hsinet.simulation.trial import simulate_trial
 from hsinet.tuning.journal import canonical_config
@@ -30,7 +30,7 @@ def train(table, *overrides, target="lignin", group="family", save=None, **flags
     folds = [] if "test" in flags else ["split.folds=2"]
     run = hsinet.train(table, target, group=group, overrides=[*QUICK, *folds, *overrides], **flags)
     if save:
-        saved_predictor(run.model).write(save)
+        serialise_predictor(run.model).write(save)
     return run
 
 
@@ -121,7 +121,7 @@ def test_a_users_frozen_batch_norm_keeps_its_statistics(tmp_path):
     common = {"group": "family", "config_dir": tmp_path}
     lines = ["model=normed", "model.steps=10", "split.folds=2"]
     old = hsinet.train(OLD, "lignin", overrides=lines, **common).model
-    saved_predictor(old).write(tmp_path / "first")
+    serialise_predictor(old).write(tmp_path / "first")
     lines += [f"model.init_from={tmp_path / 'first'}", "model.freeze=true"]
     new = hsinet.train(NEW, ["lignin", "cellulose"], overrides=lines, **common).model
     before, after = (model.to_torch().networks[0] for model in (old, new))
@@ -174,7 +174,7 @@ def test_only_a_recorded_network_is_a_start(tmp_path):
 
 def test_a_sweep_tries_starts_and_knows_them_by_content(first, tmp_path):
     def key(run):
-        return canonical_config(settings("train", ["model=mlp", f"model.init_from={run}"])["model"])
+        return canonical_config(compose_settings("train", ["model=mlp", f"model.init_from={run}"])["model"])
 
     copy = shutil.copytree(first, tmp_path / "copy")
     assert key(copy) == key(first)

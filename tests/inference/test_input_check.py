@@ -18,7 +18,9 @@ def cubic(nm):
 )
 def test_matching_is_exact_for_a_cubic_and_gives_zero_for_unused_bands(given, used):
     x = np.random.default_rng(0).random((30, len(NM)))
-    matching = InputCheck.fit(Bands.of(NM), used, x, np.arange(30)).matching(Bands.of(given), "the table")
+    matching = InputCheck.fit(Bands.from_wavelengths(NM), used, x, np.arange(30)).matching(
+        Bands.from_wavelengths(given), "the table"
+    )
     spectra = np.full((1, len(given)), np.nan)
     spectra[0, matching.bands_read] = cubic(given[matching.bands_read])
     expected = np.zeros((1, len(NM)))

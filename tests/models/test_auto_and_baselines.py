@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import hsinet
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.errors import InputError
 from hsinet.evaluation.splits import Member, Splitter
 from hsinet.evaluation.study import Samples, Task
@@ -37,12 +37,12 @@ ONE_TREE = "random_forest trees=1 features=1.0 bootstrap=false"
 
 def config(model):
     name, *own = model.split()
-    return settings("train", [f"model={name}", *(f"model.{each}" for each in own)])
+    return compose_settings("train", [f"model={name}", *(f"model.{each}" for each in own)])
 
 
 def samples(x, y, groups=None, bands=None):
     """Whole numbers in ``y`` are classes."""
-    bands = bands or Bands.of(np.arange(x.shape[1]) + 400.0)
+    bands = bands or Bands.from_wavelengths(np.arange(x.shape[1]) + 400.0)
     groups = np.arange(len(x)) if groups is None else groups
     if y.dtype.kind in "ib":
         one_hot = np.eye(int(y.max()) + 1)[y.astype(int)]
@@ -60,7 +60,9 @@ def mixtures(rows=90, bands=12, classes=False, noise=0.01):
 
 
 def fit(model, data, train):
-    return Dispatcher().fit_members(FitSettings.of(config(model)), data, [Member(train, seed=1)], keep=[0])
+    return Dispatcher().fit_members(
+        FitSettings.from_config(config(model)), data, [Member(train, seed=1)], keep=[0]
+    )
 
 
 def held_out(model, data, rows):
@@ -80,24 +82,28 @@ def test_a_member_learns_from_its_own_rows_alone_and_can_be_restored(model, clas
     members = Splitter(folds=4).members(data.groups, 0, data.labels)[:2]
     out = ~members[1].train
     with torch.device("meta"):
-        pack = Dispatcher().fit_members(FitSettings.of(config(model)), data, members, keep=[1])
+        pack = Dispatcher().fit_members(FitSettings.from_config(config(model)), data, members, keep=[1])
     predicted = pack.predictions[1, out]
     assert rmse(predicted, data.y[out]) < 0.75 * rmse(data.y.mean(0), data.y[out])
 
     changed = replace(data, y=np.where(out[:, None], data.y[:, ::-1], data.y))
     np.testing.assert_array_equal(
-        Dispatcher().fit_members(FitSettings.of(config(model)), changed, members).predictions[1, out],
+        Dispatcher()
+        .fit_members(FitSettings.from_config(config(model)), changed, members)
+        .predictions[1, out],
         predicted,
     )
 
     alone = Dispatcher().fit_members(
-        FitSettings.of(config(model)),
+        FitSettings.from_config(config(model)),
         replace(data, x=np.where(out[:, None], 9, data.x)),
         members[1:],
         keep=[0],
     )
     for state in (alone.states[0], pack.states[1]):
-        restored = ModelSpec.of(config(model)).build(data.task, state).predict(torch.tensor(data.x[out]))
+        restored = (
+            ModelSpec.from_config(config(model)).build(data.task, state).predict(torch.tensor(data.x[out]))
+        )
         np.testing.assert_allclose(restored[0], predicted, atol=1e-9)
 
 
@@ -214,7 +220,9 @@ def test_a_tree_of_best_cuts_equals_scikit_learn():
     fitted = fit(f"{ONE_TREE} min_leaf=40 joint=true", samples(x, y), np.arange(5200) < 5000)
     peer = DecisionTreeRegressor(min_samples_leaf=40).fit(x[:5000], y[:5000])
     x[5000:] += 0.001  # off the midpoints
-    model = ModelSpec.of(config(f"{ONE_TREE} joint=true")).build(samples(x, y).task, fitted.states[0])
+    model = ModelSpec.from_config(config(f"{ONE_TREE} joint=true")).build(
+        samples(x, y).task, fitted.states[0]
+    )
     np.testing.assert_allclose(model.predict(torch.tensor(x[5000:]))[0], peer.predict(x[5000:]), atol=1e-10)
     np.testing.assert_allclose(fitted.diagnostics[0]["importance"][0], peer.feature_importances_, atol=1e-10)
 
@@ -267,7 +275,7 @@ def test_the_scots_pine_protocol():
     assert run.config["model"]["shrinkage"] == 0 and run.metrics["models"]["lda"]["origin"]["accuracy"] > 0.8
     assert run.predictions.groupby("repeat").size().tolist() == [12] * 10
     assert run.model.parts[0].model.preprocess.bands.wavelengths[[0, -1]].tolist() == [450, 900]
-    forest = settings("train", ["experiment=scots_pine", "model=random_forest"])["model"]
+    forest = compose_settings("train", ["experiment=scots_pine", "model=random_forest"])["model"]
     assert (forest["trees"], forest["features"], forest["class_weight"]) == (1000, "sqrt", "balanced")
 
 
@@ -284,7 +292,7 @@ def test_the_scots_pine_protocol():
 )
 def test_a_bad_setting_is_named(model, named):
     with pytest.raises(InputError, match=named):
-        ModelSpec.of(config(model)).build(mixtures().task)
+        ModelSpec.from_config(config(model)).build(mixtures().task)
 
 
 def test_auto_names_the_views_that_carry_each_target():

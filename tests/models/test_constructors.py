@@ -12,7 +12,7 @@ from lightning.pytorch import LightningModule
 
 from hsinet import InputError, models
 from hsinet.building import build
-from hsinet.config.compose import options, settings
+from hsinet.config.compose import compose_settings, group_options
 from hsinet.evaluation.study import Task
 from hsinet.formats.bands import Bands
 from hsinet.inference.spec import ModelSpec, torch_target
@@ -54,9 +54,9 @@ def preprocessed(preprocess):
     return preprocess(x)
 
 
-@pytest.mark.parametrize("name", sorted(set(options("model")) - VARIANTS - MODULES))
+@pytest.mark.parametrize("name", sorted(set(group_options("model")) - VARIANTS - MODULES))
 def test_a_constructors_defaults_are_those_of_its_file(name):
-    config = settings("train", [f"model={name}"])
+    config = compose_settings("train", [f"model={name}"])
     cls = getattr(models, config["model"].pop("_target_").rpartition(".")[2])
     del config["model"]["name"], config["preprocess"]["_target_"]
     if "augment" in config["model"]:
@@ -65,7 +65,7 @@ def test_a_constructors_defaults_are_those_of_its_file(name):
     assert torch.equal(preprocessed(cls().preprocess), preprocessed(Preprocess(**config["preprocess"])))
 
 
-@pytest.mark.parametrize("name", options("model"))
+@pytest.mark.parametrize("name", group_options("model"))
 def test_hydra_builds_a_model_with_the_composed_preprocessing(name):
     model = instantiated(f"model={name}", "preprocess=snv", "preprocess.keep=[[1000,1099]]")
     model.bind(Task(BANDS, ("trait",), ("a", "b") if name == "lda" else ()))
@@ -90,9 +90,11 @@ def test_old_buffer_names_are_migrated_only_in_the_models_that_had_them():
 
 
 def test_an_experiment_sets_the_chosen_model_and_an_override_wins():
-    model = settings("train", ["model.batch_size=7", "experiment=eucalyptus", "model=conv1d_rank"])["model"]
+    model = compose_settings("train", ["model.batch_size=7", "experiment=eucalyptus", "model=conv1d_rank"])[
+        "model"
+    ]
     assert (model["batch_size"], model["patience"]) == (7, None)
-    assert settings("train", ["experiment=scots_pine", "model=extra_trees"])["model"]["trees"] == 500
+    assert compose_settings("train", ["experiment=scots_pine", "model=extra_trees"])["model"]["trees"] == 500
 
 
 class Doubled(models.PLS):
@@ -101,7 +103,7 @@ class Doubled(models.PLS):
 
 
 def test_the_commands_refuse_a_forward_that_they_would_not_call():
-    spec = ModelSpec({"_target_": f"{__name__}.Doubled"}, settings("train", [])["preprocess"])
+    spec = ModelSpec({"_target_": f"{__name__}.Doubled"}, compose_settings("train", [])["preprocess"])
     with pytest.raises(InputError, match=r"Doubled\.forward has no effect"):
         spec.build(Task(BANDS, ("trait",)))
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import hsinet
-from hsinet.config.compose import settings
-from hsinet.inference.saving import saved_predictor
+from hsinet.config.compose import compose_settings
+from hsinet.inference.saving import serialise_predictor
 
 MODELS = sorted(
     each.name.removesuffix(".yaml") for each in files("hsinet.configs").joinpath("model").iterdir()
@@ -26,7 +26,7 @@ JOBS = [
 @cache
 def small(model):
     """The overrides that make a model quick."""
-    given = settings("train", [f"model={model}"])["model"]
+    given = compose_settings("train", [f"model={model}"])["model"]
     overrides = ["model.trees=20" if "trees" in given else "split.inner_folds=3"]
     overrides += ["model.steps=6", "model.ranges=2"] * (model == "mlp_blend")
     return overrides + [f"trainer.max_epochs={2 if 'module' in given else 6}"] * ("lr" in given)
@@ -61,7 +61,7 @@ def test_a_saved_model_predicts_as_in_memory_and_no_tensor_is_on_the_default_dev
     trial_table, job, tmp_path
 ):
     model, target, run, in_memory = job
-    saved_predictor(run.model).write(tmp_path / "model")
+    serialise_predictor(run.model).write(tmp_path / "model")
     pd.testing.assert_frame_equal(hsinet.load(tmp_path).predict(trial_table), in_memory, check_exact=True)
     apart = train(trial_table, model, target, "trainer.pack_gigabytes=0")  # one member to a pack
     pd.testing.assert_frame_equal(apart.predictions, run.predictions, rtol=1e-5, atol=1e-5)

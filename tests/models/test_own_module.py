@@ -11,13 +11,13 @@ import yaml
 from torch import nn
 
 import hsinet
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.evaluation.splits import Member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.inference.spec import ModelSpec
-from hsinet.nn.network import LIMIT, draw
+from hsinet.nn.network import HASH_LIMIT, hash_random
 from hsinet.nn.own_module import ModuleBody
 from hsinet.training.engine import fit_pack
 from hsinet.training.settings import FitSettings
@@ -60,7 +60,7 @@ def samples():
 
 
 def configured(module, **own):
-    config = settings(
+    config = compose_settings(
         "train", ["model=mlp", "experiment=plain", "preprocess=autoscale", "trainer.max_epochs=4"]
     )
     model = (
@@ -87,13 +87,13 @@ def test_a_member_ends_in_a_pack_as_it_does_alone(samples, module, batched, pati
     members[1] = replace(members[1], settings={"lr": 0.02})
     members[3] = replace(members[3], settings={"lr": 1e30})
     callers = torch.get_rng_state()
-    pack = fit_pack(FitSettings.of(config), samples, members, keep=[0])
+    pack = fit_pack(FitSettings.from_config(config), samples, members, keep=[0])
     assert torch.equal(callers, torch.get_rng_state())
     for index in range(3):
-        alone = fit_pack(FitSettings.of(config), samples, [members[index]]).predictions[0]
+        alone = fit_pack(FitSettings.from_config(config), samples, [members[index]]).predictions[0]
         assert np.isfinite(alone[54:]).all()
         np.testing.assert_allclose(pack.predictions[index], alone, atol=1e-5)
-    restored = ModelSpec.of(config).build(samples.task, pack.states[0])
+    restored = ModelSpec.from_config(config).build(samples.task, pack.states[0])
     assert restored.body.batched is batched
     np.testing.assert_allclose(
         restored.predict(torch.tensor(samples.x))[0, 24:], pack.predictions[0, 24:], atol=1e-5
@@ -103,7 +103,9 @@ def test_a_member_ends_in_a_pack_as_it_does_alone(samples, module, batched, pati
 def test_it_trains_as_plain_pytorch_does(samples):
     member = Member(np.arange(60) < 40, seed=5)
     ours = fit_pack(
-        FitSettings.of(configured(normed, patience=None)), samples, [Member(np.arange(60) < 56), member]
+        FitSettings.from_config(configured(normed, patience=None)),
+        samples,
+        [Member(np.arange(60) < 56), member],
     ).predictions[1]
     rng = np.random.default_rng([member.seed, 0])
     with torch.random.fork_rng():
@@ -112,9 +114,9 @@ def test_it_trains_as_plain_pytorch_does(samples):
     x, y = (torch.tensor(each) for each in (samples.x, samples.y))
     z, target = (((each - each[:40].mean(0)) / each[:40].std(0)).float() for each in (x, y))
     optimizer = torch.optim.Adam(plain.parameters(), lr=0.01)
-    key = torch.tensor(rng.integers(LIMIT))
+    key = torch.tensor(rng.integers(HASH_LIMIT))
     for epoch in range(4):
-        for rows in draw(draw(key, epoch), torch.arange(40)).argsort().view(5, 8):
+        for rows in hash_random(hash_random(key, epoch), torch.arange(40)).argsort().view(5, 8):
             optimizer.zero_grad()
             nn.functional.mse_loss(plain(z[rows]), target[rows]).backward()
             optimizer.step()
@@ -171,7 +173,7 @@ def test_the_manuals_example(cli, trial_table, tmp_path, monkeypatch):
             Path(named[1]).parent.mkdir(exist_ok=True)
             Path(named[1]).write_text(text)
             Path("mine/trainer").mkdir(exist_ok=True)
-            trainer = settings("train")["trainer"] | {
+            trainer = compose_settings("train")["trainer"] | {
                 "max_epochs": 15
             }  # our default.yaml is then hidden by this one
             Path("mine/trainer/default.yaml").write_text(yaml.safe_dump(trainer))

@@ -32,7 +32,7 @@ def one_part_of_each_kind(monkeypatch):
 def fitted(data, *trains, model=HIGH):
     members = [Member(train) for train in trains]
     return Dispatcher().fit_members(
-        FitSettings.of(config(model)), replace(data, inner_fold_count=2), members, [0]
+        FitSettings.from_config(config(model)), replace(data, inner_fold_count=2), members, [0]
     )
 
 
@@ -51,7 +51,7 @@ def test_a_member_learns_from_its_own_rows_alone_and_can_be_restored(classes, mo
     changed = replace(data, x=np.r_[data.x[:42], data.x[42:] * 9], y=np.r_[data.y[:42], data.y[42:, ::-1]])
     alone = fitted(changed, rows < 42, model=model)
     for state in (pack.states[0], alone.states[0]):
-        restored = ModelSpec.of(config(model)).build(data.task, state)
+        restored = ModelSpec.from_config(config(model)).build(data.task, state)
         np.testing.assert_allclose(restored.predict(torch.tensor(data.x[42:]))[0], predicted, atol=1e-6)
 
 
@@ -91,7 +91,7 @@ def test_each_of_the_three_blends_is_named_and_reaches_the_prediction():
     state, seen = fitted(data, np.arange(30) < 24).states[0], []
     for number, word in enumerate(["linear", "learnt", "MLP"]):
         state["stack_shares"][0, 0] = torch.eye(3)[number]
-        model = ModelSpec.of(config(HIGH)).build(data.task, state)
+        model = ModelSpec.from_config(config(HIGH)).build(data.task, state)
         assert any(word in name for name in model.blend(0))
         assert sum(model.blend(0).values()) == pytest.approx(1, abs=0.02)
         seen.append(model.predict(torch.tensor(data.x))[0])

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
-from hsinet.nn.rank_head import LowRankHead, Pairs, RankLoss, solve
+from hsinet.nn.rank_head import LowRankHead, Pairs, RankLoss, solve_rank_head
 
 
 def problem(rows=15, features=5, targets=3, missing=0.0, members=2, seed=0):
@@ -77,7 +77,7 @@ def test_gradcheck(form):
 @pytest.mark.parametrize("features", [5, 40])
 def test_at_full_rank_the_squared_form_is_ridge_with_a_rescaled_penalty(features):
     x, y = problem(features=features, missing=0.3)
-    weight, intercept = solve(x, y, *settings((2.0, 0.5, 3)), RankLoss("squared"))
+    weight, intercept = solve_rank_head(x, y, *settings((2.0, 0.5, 3)), RankLoss("squared"))
     for member, target in np.ndindex(2, 3):
         known = ~y[member, :, target].isnan()
         n = int(known.sum())
@@ -106,15 +106,15 @@ def test_plain_gradient_descent_on_low_rank_factors_reaches_the_same_answer(form
         return value
 
     descent.step(objective)
-    weight, intercept = solve(x, y, *settings((2.0, 0.5, rank)), loss, steps=1000)
+    weight, intercept = solve_rank_head(x, y, *settings((2.0, 0.5, rank)), loss, steps=1000)
     np.testing.assert_allclose(weight[0, 0], (u @ v).detach(), atol=1e-5)
     np.testing.assert_allclose(intercept[0, 0, 0], b.detach(), atol=1e-5)
 
 
 def test_members_and_settings_are_independent():
     x, y = problem(missing=0.2, members=3)
-    together = solve(x, y, *settings((0.1, 0, 3), (5, 1, 2)), RankLoss())[0]
-    alone = solve(x[1:2], y[1:2], *settings((5, 1, 2)), RankLoss())[0]
+    together = solve_rank_head(x, y, *settings((0.1, 0, 3), (5, 1, 2)), RankLoss())[0]
+    alone = solve_rank_head(x[1:2], y[1:2], *settings((5, 1, 2)), RankLoss())[0]
     np.testing.assert_allclose(together[1, 1], alone[0, 0], atol=1e-6)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import hsinet
 from hsinet import InputError
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.nn.own_module import ModuleBody, is_dense
 from hsinet.nn.reference import GRU, INPUT_SCALE, EncoderBlock, Transformer
 
@@ -19,7 +19,7 @@ NAMES = ["wide_cnn", "deepspectra", "resnet", "transformer", "gru"]
 
 @pytest.mark.parametrize("name", NAMES)
 def test_it_has_its_files_defaults_takes_any_count_of_bands_and_runs_as_one_call(name):
-    listed = settings("train", [f"model={name}"])["model"]["module"]
+    listed = compose_settings("train", [f"model={name}"])["model"]["module"]
     architecture = locate(listed["_target_"])
     arguments = list(inspect.signature(architecture).parameters.values())[2:]
     assert {one.name: one.default for one in arguments} == {

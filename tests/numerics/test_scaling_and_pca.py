@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.decomposition import PCA
 
-from hsinet.numerics.arrays import Moments, centre_targets, principal_components, standardised
+from hsinet.numerics.arrays import Moments, centre_targets, principal_components, standardise_columns
 
 
 @pytest.mark.parametrize(("rows", "bands", "count"), [(50, 90, 2), (90, 50, 2), (30, 8, 5), (5, 30, 9)])
@@ -20,6 +20,6 @@ def test_every_scaler_calls_the_same_columns_constant(unit):
     noise = np.random.default_rng(0).normal(size=(300, 4))
     x = torch.tensor(unit * (0.1 + noise * [0, 1e-14, 1e-10, 1e-2]))
     train, varies = torch.ones(1, 300, dtype=torch.bool), [False, False, True, True]
-    assert (standardised(x)[2] > 0).tolist() == varies
+    assert (standardise_columns(x)[2] > 0).tolist() == varies
     assert (Moments(x)(train)[1][0] > 0).tolist() == varies
     assert (centre_targets(x, train)[2][0] > 0).tolist() == varies

@@ -15,7 +15,7 @@ import torch
 
 import hsinet
 from hsinet.building import build
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.parallel.cluster import job_cluster
 from hsinet.tuning.journal import Journal
 
@@ -48,7 +48,7 @@ def cluster(tmp_path_factory):
         address = json.loads(file.read_text())["address"]
         workers = [start("worker", address, "--no-nanny", "--nthreads", "1") for _ in range(2)]
         with build(
-            settings("train", ["launcher=dask", f"launcher.address={address}"])["launcher"]
+            compose_settings("train", ["launcher=dask", f"launcher.address={address}"])["launcher"]
         ) as executor:
             executor.client.wait_for_workers(2, timeout=120)
             executor.client.run(exec, "import hsinet.training.dispatch")
@@ -134,7 +134,7 @@ def test_a_sweep_gives_the_local_results_even_if_a_worker_is_killed(
 
 def test_without_an_address_each_gpu_gets_a_private_worker(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    with build(settings("train", ["launcher=dask"])["launcher"]) as executor:
+    with build(compose_settings("train", ["launcher=dask"])["launcher"]) as executor:
         assert sorted(executor.client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["3", "5"]
         assert executor.submit(divmod, 7, 2).result() == (3, 1)
         assert listening(psutil.Process()) == {"127.0.0.1"}
@@ -156,7 +156,7 @@ def test_the_job_script_asks_for_one_gpu_and_starts_one_worker(jobqueue, lines):
         "+launcher.job.job_script_prologue=['module load cuda']",
         "+launcher.job.scheduler_options.host=127.0.0.1",
     ]
-    with job_cluster(jobqueue, True, settings("train", overrides)["launcher"]["job"]) as made:
+    with job_cluster(jobqueue, True, compose_settings("train", overrides)["launcher"]["job"]) as made:
         *script, worker = made.job_script().strip().splitlines()
     assert {*lines, "export OMP_NUM_THREADS=8", "module load cuda"} <= set(script)
     assert worker.rpartition("--nthreads ")[2].startswith("1 ")

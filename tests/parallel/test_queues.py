@@ -6,7 +6,7 @@ import dask
 import pytest
 
 from hsinet.building import build
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.errors import InputError
 from hsinet.parallel import cluster
 from hsinet.parallel.cluster import all_ended, job_cluster
@@ -38,7 +38,7 @@ def test_a_refused_account_ends_the_command_with_slurms_words(slurm, cli, trial_
 
 def test_the_work_goes_on_with_the_jobs_that_were_taken(slurm, tmp_path, caplog):
     slurm(sbatch=f"mkdir {tmp_path}/one 2>/dev/null && echo 71 || {{ echo 'too many jobs' >&2; exit 1; }}")
-    with build(settings("train", SLURM)["launcher"]):
+    with build(compose_settings("train", SLURM)["launcher"]):
         assert "took 1 of 4 jobs. It refused the others with: too many jobs" in caplog.text
 
 
@@ -47,7 +47,7 @@ def test_the_wait_ends_when_the_last_job_has(slurm, monkeypatch):
     monkeypatch.setattr(cluster, "_QUEUE_POLL_SECONDS", 0.05)
     with (
         pytest.raises(InputError, match=r"71.* ended before the work did"),
-        build(settings("train", [*SLURM, "launcher.workers=1"])["launcher"]) as workers,
+        build(compose_settings("train", [*SLURM, "launcher.workers=1"])["launcher"]) as workers,
     ):
         workers.submit(divmod, 7, 2).result(timeout=60)
 
@@ -65,9 +65,9 @@ def test_the_sites_own_lines_are_kept():
         "jobqueue.slurm.worker-extra-args": ["--lifetime", "3h"],
         "jobqueue.slurm.account": "forestry",
     }
-    job = settings("train", [*SLURM, "+launcher.job.job_script_prologue=['module load cuda']"])["launcher"][
-        "job"
-    ]
+    job = compose_settings("train", [*SLURM, "+launcher.job.job_script_prologue=['module load cuda']"])[
+        "launcher"
+    ]["job"]
     with dask.config.set(site), job_cluster("slurm", True, job) as made:
         *script, worker = made.job_script().strip().splitlines()
     assert {"#SBATCH --qos=normal", "#SBATCH --gres=gpu:1", "#SBATCH -A forestry"} <= set(script)
@@ -76,7 +76,7 @@ def test_the_sites_own_lines_are_kept():
 
 
 def job_script(jobqueue, gpu, memory):
-    job = settings("train", [*SLURM, f"launcher.job.memory={memory}"])["launcher"]["job"]
+    job = compose_settings("train", [*SLURM, f"launcher.job.memory={memory}"])["launcher"]["job"]
     with job_cluster(jobqueue, gpu, job) as made:
         return made.job_script().splitlines()
 

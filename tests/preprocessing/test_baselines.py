@@ -37,4 +37,4 @@ def test_emsc_equals_least_squares_on_each_members_own_reference():
 @pytest.mark.parametrize("settings", [{"scatter": "emsc"}, {"detrend": 2}])
 def test_a_baseline_that_would_leave_nothing_is_refused(settings):
     with pytest.raises(InputError, match="needs 5 bands"):
-        Preprocess(**settings).bind(Bands.of([500, 600, 700]))
+        Preprocess(**settings).bind(Bands.from_wavelengths([500, 600, 700]))

@@ -15,7 +15,7 @@ from hsinet.preprocessing.treatments import MSC, savitzky_golay
 
 X = np.random.default_rng(0).normal(size=(12, 60)).cumsum(1) + 50
 TRAIN = np.arange(12) < np.array([[8], [12]])
-BANDS = Bands.of(np.arange(60) * 10 + 1000)
+BANDS = Bands.from_wavelengths(np.arange(60) * 10 + 1000)
 
 
 def fitted(bands=BANDS, **settings):
@@ -95,7 +95,7 @@ def test_the_filter_crosses_neither_dropped_ranges_nor_tissues():
         ranged.transform(torch.tensor(X))[0], apart(slice(5, 20), slice(30, 56)), atol=1e-11
     )
     tissues = Bands(np.tile(BANDS.wavelengths[:30], 2), np.repeat(["heartwood", "sapwood"], 30))
-    holed = Bands.of(BANDS.wavelengths + 200 * (np.arange(60) >= 30))
+    holed = Bands.from_wavelengths(BANDS.wavelengths + 200 * (np.arange(60) >= 30))
     for bands in (tissues, holed):
         shaped = fitted(bands, derivative=1, window=5).transform(torch.tensor(X))[0]
         np.testing.assert_allclose(shaped, apart(slice(30), slice(30, 60)), atol=1e-11)

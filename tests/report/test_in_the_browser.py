@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 import hsinet
 from hsinet.report.page import Mark, Page, PageTable, Section, Verdict
-from hsinet.report.plot import Plot, drawing
+from hsinet.report.plot import Plot, draw_plot
 
 NAMES = [
     '<img src=x onerror="document.title=1">',
@@ -55,7 +55,7 @@ def odd_names(tmp_path_factory):
     data = pd.DataFrame({"name": NAMES, "value": 10.0 ** np.arange(len(NAMES)) / 3})
     plot = Plot("odd", NAMES[1], data, wide=True)
     plot.name_points(data["value"], data.index)
-    with drawing(plot) as axes:
+    with draw_plot(plot) as axes:
         axes.plot(data["value"], data.index, "o", gid="points")
         axes.set_yticks(data.index, [name[:14] for name in NAMES])
         axes.set(xscale="log", xlabel="bell\a")

@@ -11,7 +11,7 @@ from scipy.special import ndtr
 
 import hsinet
 from hsinet.report.grades import grade_of
-from hsinet.report.page import Mark, Verdict, with_marks
+from hsinet.report.page import Mark, Verdict, terminal_paragraphs
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
@@ -38,7 +38,7 @@ def check_opening(result, folder, *expected):
     page = (folder / "report.html").read_text("utf-8")
     opening = page[page.index('<div class="answer') : page.index("<h2>")]
     text = html.unescape(re.sub("<.*?>", "", opening.replace("</span>", " ")))
-    assert text.split() == " ".join(with_marks(result.answer())).split()
+    assert text.split() == " ".join(terminal_paragraphs(result.answer())).split()
     assert isinstance(result.answer()[0], Verdict)
     shown = re.findall(
         NUMBER, re.sub(r"(?<!\w)'.*?'", "", " ".join(result.answer()))
@@ -122,8 +122,8 @@ def test_train_on_classes_and_the_terminal(cli, tmp_path):
     printed = cli("train", "t.csv", "--target", "kind", *PLS, "--out", "run").out
     run = hsinet.train(tmp_path / "t.csv", "kind", overrides=PLS)
     assert printed.startswith("✓ For kind in new family groups, this model is good enough for ")
-    assert printed.startswith(with_marks(run.answer())[0])
-    assert with_marks(run.answer(), "cp1252")[0].startswith("[yes] For kind")
+    assert printed.startswith(terminal_paragraphs(run.answer())[0])
+    assert terminal_paragraphs(run.answer(), "cp1252")[0].startswith("[yes] For kind")
     check_opening(run, tmp_path / "run", *numbers_of_classes(tmp_path / "run"))
 
 

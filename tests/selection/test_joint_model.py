@@ -7,7 +7,7 @@ import pytest
 import hsinet
 from hsinet.breeding import elimination
 from hsinet.breeding.analysis import AnalysisSettings
-from hsinet.breeding.from_table import trial_of
+from hsinet.breeding.from_table import build_trial
 from hsinet.breeding.terms import Terms
 from hsinet.formats.tables import read_table
 from hsinet.selection.joint_model import JointModel
@@ -124,7 +124,7 @@ def test_the_verdict_the_ranking_and_the_saved_model_follow_the_genetics(plots, 
 
 def joint_model_of(table, predicted):
     """The model that ranks, with these predictions (trees,) in place of a calibration's."""
-    trial = trial_of(read_table(table), ["y"], Terms.of("family", "block"))
+    trial = build_trial(read_table(table), ["y"], Terms.from_flags("family", "block"))
     settings = AnalysisSettings("auto", "profile", 0.95, 100, [], 0, traits="joint")
     return JointModel.fit(trial, Scans.from_trial(trial), trial.records, np.c_[predicted], settings)
 
@@ -226,7 +226,7 @@ def test_lines_that_are_too_many_for_a_joint_fit_still_gain_from_spectra(monkeyp
     tested = np.where(np.arange(120) < 80, truth, np.nan)
     table = pd.concat([table.assign(y=tested + rng.normal(size=120)) for _ in range(copies)])
 
-    monkeypatch.setattr(elimination, "MOST_CORE", 150)
+    monkeypatch.setattr(elimination, "MAX_CORE", 150)
     result = hsinet.select(table, "y", "line", markers=markers, overrides=QUICK, out=tmp_path / "run")
     assert "the ranking uses an approximation" in " ".join(result.notes) and result.metrics["spectra_help"]
     untested = result.ranking.set_index("group").loc[markers.id[80:]]

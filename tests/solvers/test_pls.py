@@ -5,8 +5,8 @@ from sklearn.cross_decomposition import PLSRegression
 from sklearn.linear_model import LinearRegression
 
 import hsinet
-from hsinet.config.compose import settings
-from hsinet.evaluation.splits import Splitter, refit
+from hsinet.config.compose import compose_settings
+from hsinet.evaluation.splits import Splitter, refit_member
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.training.dispatch import Dispatcher
@@ -22,11 +22,17 @@ def problem(rows, bands):
 
 
 def fit(x, y, *overrides, classes=()):
-    task = Task(Bands.of(np.arange(x.shape[1]) + 400), tuple("abc")[: 1 if classes else y.shape[1]], classes)
+    task = Task(
+        Bands.from_wavelengths(np.arange(x.shape[1]) + 400),
+        tuple("abc")[: 1 if classes else y.shape[1]],
+        classes,
+    )
     samples = Samples(task, x, y, np.arange(len(x)) // 3)
     members = Splitter(3).members(samples.groups, 0)
     fitted = Dispatcher().fit_members(
-        FitSettings.of(settings("train", ["model=pls", *overrides])), samples, [*members, refit(members)]
+        FitSettings.from_config(compose_settings("train", ["model=pls", *overrides])),
+        samples,
+        [*members, refit_member(members)],
     )
     return samples, members, fitted
 

@@ -8,9 +8,9 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import log_loss
 
 from hsinet.numerics.arrays import gram
-from hsinet.numerics.execution import CPU, side_by_side
+from hsinet.numerics.execution import CPU, parallel_map
 from hsinet.preprocessing.views import Treatment, View
-from hsinet.solvers.blend import calibrate, consensus, exponential_weights, probabilities
+from hsinet.solvers.blend import calibrate, calibrated_probabilities, exponential_weights, robust_blend
 from hsinet.solvers.ridge import dual_path, landmark_basis, primal_path
 from hsinet.solvers.views import STRENGTHS, Rows, fit_views, matern
 
@@ -109,7 +109,7 @@ def test_more_rows_sharpen_the_blend():
 
 def test_consensus_is_the_weighted_mean_unless_a_candidate_strays():
     predictions = torch.tensor([[1.0, 1.0], [2.0, 2.0], [3.0, 1e9]])[..., None]
-    blended = consensus(predictions, torch.tensor([[0.3], [0.5], [0.2]]), torch.tensor([5.0]))
+    blended = robust_blend(predictions, torch.tensor([[0.3], [0.5], [0.2]]), torch.tensor([5.0]))
     np.testing.assert_allclose(blended[:, 0], [1.9, 0.3 + 1.0 + 0.2 * 7], rtol=1e-6)
 
 
@@ -118,14 +118,14 @@ def test_calibration_recovers_the_true_probabilities():
     scores = torch.tensor(random.normal(1 / 3, 0.3, size=(4000, 3)))
     truth = (scores @ torch.tensor([[6.0, 1, 0], [0, 3, 0], [0, 1, 6]]).double()).softmax(1).numpy()
     y = random.multinomial(1, truth).astype(float)
-    fitted = probabilities(scores, calibrate(scores, torch.tensor(y))).numpy()
+    fitted = calibrated_probabilities(scores, calibrate(scores, torch.tensor(y))).numpy()
     assert np.abs(fitted - truth).mean() < 0.015
     assert log_loss(y, fitted) < log_loss(y, truth) + 0.002
 
 
 def test_a_few_easy_rows_give_no_certainty_and_an_absent_class_no_chance():
     y = torch.eye(3).double()[[0, 2] * 5]
-    fitted = probabilities(y, calibrate(y, y))
+    fitted = calibrated_probabilities(y, calibrate(y, y))
     assert 0.9 < fitted[0, 0] < 0.97
     assert fitted[:, 1].max() == 0
 
@@ -134,7 +134,7 @@ def test_work_side_by_side_keeps_its_order_and_the_thread_count():
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        assert side_by_side(lambda n: (n, torch.get_num_threads()), range(5), CPU) == [
+        assert parallel_map(lambda n: (n, torch.get_num_threads()), range(5), CPU) == [
             (n, 1) for n in range(5)
         ]
         assert torch.get_num_threads() == 2

@@ -11,13 +11,13 @@ import yaml
 
 import hsinet
 from hsinet.commands.extract import open_extraction
-from hsinet.commands.review import serving
+from hsinet.commands.review import serve_review
 from hsinet.errors import InputError
 from hsinet.extraction.settings import ROI_KINDS
 from hsinet.formats.stored.corrections import Corrections, write_corrections
 from hsinet.formats.stored.extract_record import read_rows
 from hsinet.formats.stored.saved_model import SavedModel
-from hsinet.inference.saving import saved_predictor
+from hsinet.inference.saving import serialise_predictor
 from hsinet.inference.spec import MODEL_KINDS
 from hsinet.kinds import Kinds
 from hsinet.models.pls import PLS
@@ -68,7 +68,7 @@ def test_a_record_calls_nothing(table, version, part, trick):
         record["settings"][part] = trick(record["settings"][part])
 
     edit_record(table, edit)
-    with pytest.raises(InputError, match=r"record\.json.*was not opened"), serving(table):
+    with pytest.raises(InputError, match=r"record\.json.*was not opened"), serve_review(table):
         pass
     assert not Path("mark").exists()
 
@@ -148,14 +148,14 @@ def test_a_roi_of_a_user_reopens_with_their_configs_alone(table):
     hsinet.extract(table.with_name("a.hdr"), out="own.csv", overrides=["roi=all"], config_dir="mine")
     with pytest.raises(InputError, match=r"own_roi\.Everything.*--config-dir"):
         open_extraction("own.csv")
-    with serving("own.csv", config_dir="mine") as server:
+    with serve_review("own.csv", config_dir="mine") as server:
         assert [scan["name"] for scan in server.session.listing()["scans"]] == ["a"]
 
 
 def test_a_helper_of_hydra_is_trusted_only_with_the_argument_of_the_user(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/own.yaml").write_text("act: {_target_: hydra.utils.get_class, path: torch.nn.GELU}")
-    trusting = MODEL_KINDS.trusting(tmp_path)
+    trusting = MODEL_KINDS.with_user_classes(tmp_path)
     stored = {"_kind_": "own", "_class_": "hydra.utils.get_class", "path": "torch.nn.GELU"}
     assert trusting.config(stored, "it")["_target_"] == "hydra.utils.get_class"
     with pytest.raises(InputError, match="not part of hsinet"):
@@ -164,7 +164,7 @@ def test_a_helper_of_hydra_is_trusted_only_with_the_argument_of_the_user(tmp_pat
 
 def test_new_files_name_kinds_and_no_class(table):
     hsinet.extract(table.with_name("a.hdr"), out="new.csv")
-    saved_predictor(hsinet.load(RELEASED / "mlp_rank")).write(Path("model"))
+    serialise_predictor(hsinet.load(RELEASED / "mlp_rank")).write(Path("model"))
     for file in ("new.csv.scans/record.json", "model/model.json"):
         text = Path(file).read_text()
         assert "_kind_" in text and "_target_" not in text and "hsinet." not in text

@@ -14,7 +14,7 @@ from sklearn.model_selection import KFold, cross_val_predict
 from torch import nn
 
 from hsinet import InputError
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
@@ -32,16 +32,16 @@ from hsinet.tuning.scheduler import Setting
 
 RNG = np.random.default_rng(0)
 X = 5 + RNG.normal(size=(90, 40)).cumsum(1) / 4
-GROUPS, BANDS = np.arange(90) // 3, Bands.of(np.arange(40) + 400)
+GROUPS, BANDS = np.arange(90) // 3, Bands.from_wavelengths(np.arange(40) + 400)
 SAMPLES = Samples(Task(BANDS, ("y",)), X, np.abs(X[:, [25]] - X[:, [10]]), GROUPS)
 MEMBERS = Splitter(3).members(GROUPS, 0)
 ALL = torch.ones(1, 90, dtype=torch.bool)
 
 
 def fitted(*overrides, samples=SAMPLES, members=MEMBERS[:1], **model):
-    config = settings("train", ["model=mlp", *overrides])
+    config = compose_settings("train", ["model=mlp", *overrides])
     config["model"] |= {"steps": 20, "ensemble": 1} | model
-    return Dispatcher().fit_members(FitSettings.of(config), samples, members)
+    return Dispatcher().fit_members(FitSettings.from_config(config), samples, members)
 
 
 def test_two_views_are_the_averaged_derivatives_of_a_spectrum_and_of_its_snv():
@@ -114,11 +114,13 @@ def test_a_budget_grows_with_the_rows_and_gives_way_to_max_epochs(monkeypatch):
 
 
 def test_halving_shortens_a_budget():
-    setting = Setting.of({}, settings("train", ["model=mlp"]), [SAMPLES])
+    setting = Setting.from_config({}, compose_settings("train", ["model=mlp"]), [SAMPLES])
     assert setting.shortened(3).config["model"]["steps"] == 250
     assert (
         setting.key
-        != Setting.of({}, settings("train", ["model=mlp", "trainer.max_epochs=50"]), [SAMPLES]).key
+        != Setting.from_config(
+            {}, compose_settings("train", ["model=mlp", "trainer.max_epochs=50"]), [SAMPLES]
+        ).key
     )
 
 
@@ -139,7 +141,7 @@ def test_a_change_has_its_form_and_size(name):
     line = torch.linspace(1, 2, 41, dtype=torch.float64)
     training, x = torch.stack([line - 3, line + 3]), line.expand(4000, -1)
     torch.manual_seed(0)
-    changed = Augment(**{name: 0.1}).change(Bands.of(np.arange(41) + 400), training)(x)
+    changed = Augment(**{name: 0.1}).change(Bands.from_wavelengths(np.arange(41) + 400), training)(x)
     change = (changed / x).log() if name == "scatter" else changed - x
     form = {"offset": 3, "slope": 3 * (2 * line - 3), "scatter": 1, "shift": 1 / 40}[name] * torch.ones(41)
     sizes = change[:, 30] / form[30]
@@ -186,7 +188,7 @@ def convolving(bands, outputs):
 def test_a_dense_module_gets_the_inputs_of_mlp_and_any_other_a_spectrum():
     inputs = []
     for model in (MLP(), OwnModule(dense), OwnModule(convolving)):
-        model.bind(Task(Bands.of(np.arange(80) + 400), ("y",)))
+        model.bind(Task(Bands.from_wavelengths(np.arange(80) + 400), ("y",)))
         model.preprocess.fit(x := torch.tensor(np.hstack([X, X[:, ::-1] ** 2])), ALL)
         inputs.append(model.preprocess(x))
     assert torch.equal(inputs[0], inputs[1])
@@ -197,7 +199,9 @@ def test_a_users_module_has_the_recipe_of_mlp_and_follows_a_protocol(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/own.yaml").write_text("defaults: [/training/module, _self_]")
     for experiment in ([], ["experiment=eucalyptus"]):
-        own, mlp = (settings("train", [f"model={name}", *experiment], tmp_path) for name in ("own", "mlp"))
+        own, mlp = (
+            compose_settings("train", [f"model={name}", *experiment], tmp_path) for name in ("own", "mlp")
+        )
         shared = own["model"].keys() - {"_target_", "name", "module", "pca", "tune", "ridge_blend"}
         assert {key: own["model"][key] for key in shared} == {key: mlp["model"][key] for key in shared}
         assert own["preprocess"] == mlp["preprocess"]

@@ -6,7 +6,7 @@ import torch
 import hsinet
 from hsinet import InputError
 from hsinet.training.engine import memory_budget
-from hsinet.training.settings import TrainerSettings, device_of
+from hsinet.training.settings import TrainerSettings, resolve_device
 
 CUDA_13 = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"
 
@@ -48,8 +48,8 @@ def with_gpu(monkeypatch):
 )
 def test_a_gpu_is_used_only_if_pytorch_has_code_for_it(with_gpu, architectures, capability, usable):
     with_gpu(architectures, capability)
-    assert device_of("auto") == torch.device("cuda:1" if usable else "cpu")
-    assert device_of("cpu") == torch.device("cpu")
+    assert resolve_device("auto") == torch.device("cuda:1" if usable else "cpu")
+    assert resolve_device("cpu") == torch.device("cpu")
 
 
 def test_a_driver_that_is_too_old_means_the_cpu_or_a_refusal(monkeypatch, caplog, trial_table):
@@ -69,7 +69,7 @@ def test_a_driver_that_is_too_old_means_the_cpu_or_a_refusal(monkeypatch, caplog
     assert run.predictions["predicted"].notna().all()
     assert "Running on the CPU. PyTorch cannot start CUDA: The NVIDIA driver" in caplog.text
     with pytest.raises(InputError, match=r"accelerator=cuda, but .*too old"):
-        device_of("cuda")
+        resolve_device("cuda")
 
 
 def test_packs_may_take_half_of_what_is_free_on_the_callers_gpu(with_gpu, monkeypatch):

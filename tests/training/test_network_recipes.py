@@ -25,7 +25,7 @@ from hsinet.formats.stored.settings import VERSION_1_DEFAULTS
 from hsinet.models import MLP, Conv1D, OwnModule
 from hsinet.models.network import Network
 from hsinet.nn.architectures import ConvBody
-from hsinet.nn.network import LIMIT, draw
+from hsinet.nn.network import HASH_LIMIT, hash_random
 from hsinet.nn.rank_head import LowRankHead
 from hsinet.preprocessing.augmentation import Augment
 from hsinet.preprocessing.pipeline import Preprocess
@@ -38,7 +38,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(36, 12)).cumsum(1)
 Y, LABELS = X[:, [3, 9]] + RNG.normal(size=(36, 2)), np.digitize(X[:, 6], [-1, 1])
-BANDS, GROUPS, EPOCHS = Bands.of(np.arange(12) + 400), np.arange(36) // 3, 4
+BANDS, GROUPS, EPOCHS = Bands.from_wavelengths(np.arange(12) + 400), np.arange(36) // 3, 4
 NUMBERS = Samples(Task(BANDS, ("a", "b")), X, Y, GROUPS)
 CLASSES = Samples(Task(BANDS, ("c",), ("x", "y", "z")), X, np.eye(3)[LABELS], GROUPS)
 MEMBERS = [Member(np.arange(36) < rows, seed) for seed, rows in enumerate((19, 36, 27))]
@@ -116,7 +116,7 @@ def by_plain_torch(recipe, model, member, batches):
         parameter.data = torch.tensor(weight.T).reshape(parameter.shape).contiguous()
     x, y = (torch.tensor((a - a[train].mean(0)) / a[train].std(0, ddof=1)).float() for a in (X, Y))
     y = torch.tensor(LABELS) if model.task.classes else y
-    optimizer, key = make_optimizer(network.parameters(), lr=0.02), torch.tensor(rng.integers(LIMIT))
+    optimizer, key = make_optimizer(network.parameters(), lr=0.02), torch.tensor(rng.integers(HASH_LIMIT))
     scheduler = make_scheduler and make_scheduler(optimizer)
     for epoch in range(EPOCHS):
         total = 0
@@ -155,7 +155,7 @@ def test_in_a_pack_each_member_equals_plain_torch(recipe):
             recipe,
             model,
             member,
-            lambda key, epoch, rows: draw(draw(key, epoch), torch.arange(rows)).argsort(),
+            lambda key, epoch, rows: hash_random(hash_random(key, epoch), torch.arange(rows)).argsort(),
         )
         np.testing.assert_allclose(predicted, expected, atol=2e-5)
 
@@ -219,8 +219,8 @@ def test_both_forms_of_convolution_give_the_same_features_and_gradients(bands, k
 
 
 def test_draws_put_each_row_in_each_place_equally_often():
-    keys = draw(torch.tensor([[[0]], [[1]]]), torch.arange(4000)[:, None])
-    order = draw(keys, torch.arange(8)).argsort(-1)
+    keys = hash_random(torch.tensor([[[0]], [[1]]]), torch.arange(4000)[:, None])
+    order = hash_random(keys, torch.arange(8)).argsort(-1)
     counts = nn.functional.one_hot(order).sum(1)
     assert ((counts - 500).square() / 500).sum() < 160  # χ² of 98 degrees of freedom, times 8/7
     for other in (order.flip(0), order.roll(1, 1)):

@@ -7,19 +7,19 @@ import torch
 from torch import nn
 
 import hsinet
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.inference.spec import ModelSpec
-from hsinet.nn.network import LIMIT, draw, dropout_masks
+from hsinet.nn.network import HASH_LIMIT, dropout_masks, hash_random
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(70, 48)).cumsum(1)
 GROUPS = np.repeat(np.arange(7), [3, 5, 8, 10, 12, 14, 18])  # so that folds differ in their count of batches
-BANDS = Bands.of(np.arange(48) + 400)
+BANDS = Bands.from_wavelengths(np.arange(48) + 400)
 VALUES = Samples(Task(BANDS, ("a", "b")), X, X[:, [5, 30]] + RNG.normal(size=(70, 2)), GROUPS)
 VALUES.y[::9, 1] = np.nan
 CLASSES = Samples(Task(BANDS, ("c",), ("x", "y", "z")), X, np.eye(3)[np.digitize(X[:, 9], [-3, 0])], GROUPS)
@@ -63,10 +63,12 @@ def test_a_member_equals_plain_torch_from_the_same_weights_and_batches(name, sam
         "model.patience=null",
     ]
     overrides += ["model.dropout=0", "model.class_weight=balanced", "trainer.max_epochs=4", "model.lr=0.002"]
-    config = settings("train", overrides + ["model.kernel_size=5", "model.stride=2"] * (name == "conv1d"))
+    config = compose_settings(
+        "train", overrides + ["model.kernel_size=5", "model.stride=2"] * (name == "conv1d")
+    )
     fitted, model = (
-        Dispatcher().fit_members(FitSettings.of(config), samples, MEMBERS),
-        ModelSpec.of(config).build(samples.task),
+        Dispatcher().fit_members(FitSettings.from_config(config), samples, MEMBERS),
+        ModelSpec.from_config(config).build(samples.task),
     )
     for member, packed in zip(MEMBERS, fitted.predictions, strict=True):
         rng, rows = np.random.default_rng([member.seed, 0]), np.flatnonzero(member.train)
@@ -82,11 +84,11 @@ def test_a_member_equals_plain_torch_from_the_same_weights_and_batches(name, sam
             features = network[:-1](x)
             return network[-1](features if name == "mlp" else features.mT.flatten(1))
 
-        key = torch.tensor(rng.integers(LIMIT))
+        key = torch.tensor(rng.integers(HASH_LIMIT))
         for epoch in range(4):
-            for batch in torch.tensor(rows)[draw(draw(key, epoch), torch.arange(len(rows))).argsort()].split(
-                8
-            ):
+            for batch in torch.tensor(rows)[
+                hash_random(hash_random(key, epoch), torch.arange(len(rows))).argsort()
+            ].split(8):
                 stepper.zero_grad()
                 if samples is CLASSES:
                     loss = nn.CrossEntropyLoss(torch.tensor(1 / level).float())
@@ -104,12 +106,14 @@ def test_a_member_equals_plain_torch_from_the_same_weights_and_batches(name, sam
 @pytest.mark.parametrize("preprocess", ["preprocess=msc", "preprocess.components=6"])
 def test_members_that_take_turns_end_as_they_do_together_and_as_they_are_saved(monkeypatch, preprocess):
     overrides = ["model=mlp", preprocess, "model.patience=1", "model.ensemble=2", "trainer.max_epochs=8"]
-    config = settings("train", [*overrides, "trainer.accelerator=cpu"])  # on a GPU they never take turns
-    together = Dispatcher().fit_members(FitSettings.of(config), VALUES, MEMBERS)
+    config = compose_settings(
+        "train", [*overrides, "trainer.accelerator=cpu"]
+    )  # on a GPU they never take turns
+    together = Dispatcher().fit_members(FitSettings.from_config(config), VALUES, MEMBERS)
     monkeypatch.setattr("hsinet.training.packs.CPU_STEP_BYTES", 1)
-    in_turn = Dispatcher().fit_members(FitSettings.of(config), VALUES, MEMBERS, keep=[2])
+    in_turn = Dispatcher().fit_members(FitSettings.from_config(config), VALUES, MEMBERS, keep=[2])
     np.testing.assert_allclose(in_turn.predictions, together.predictions, atol=1e-5)
-    saved = ModelSpec.of(config).build(VALUES.task, in_turn.states[2]).predict(torch.tensor(X))[0]
+    saved = ModelSpec.from_config(config).build(VALUES.task, in_turn.states[2]).predict(torch.tensor(X))[0]
     held = ~MEMBERS[2].train
     np.testing.assert_allclose(saved[held], in_turn.predictions[2, held], atol=1e-5, equal_nan=False)
 
@@ -123,7 +127,7 @@ def test_a_member_trains_the_same_in_a_mixed_pack_as_alone(name):
         "model.lr=0.01",
         "preprocess=msc",
     ]
-    config = settings("train", [f"model={name}", "trainer.max_epochs=12", *overrides])
+    config = compose_settings("train", [f"model={name}", "trainer.max_epochs=12", *overrides])
     own = [
         {},
         {"activation": "tanh", "optimizer": "rmsprop", "dropout": 0.3},
@@ -131,14 +135,14 @@ def test_a_member_trains_the_same_in_a_mixed_pack_as_alone(name):
     ]
     members = [replace(member, settings=each) for member, each in zip(MEMBERS, own, strict=True)]
     diverging = replace(MEMBERS[0], settings={"lr": 1e30})
-    packed = Dispatcher().fit_members(FitSettings.of(config), VALUES, [diverging, *members])
+    packed = Dispatcher().fit_members(FitSettings.from_config(config), VALUES, [diverging, *members])
     assert np.isnan(packed.predictions[0]).all()
     assert len({int(each["epochs"]) for each in packed.diagnostics[1:]}) > 1
     for member, together in zip(members, packed.predictions[1:], strict=True):
         assert np.isfinite(together[~member.train]).all()
         np.testing.assert_allclose(
             together,
-            Dispatcher().fit_members(FitSettings.of(config), VALUES, [member]).predictions[0],
+            Dispatcher().fit_members(FitSettings.from_config(config), VALUES, [member]).predictions[0],
             atol=1e-4,
         )
 
@@ -152,7 +156,9 @@ def test_early_stopping_goes_back_to_the_best_epoch():
             "model.lr=0.03",
             f"trainer.max_epochs={epochs}",
         ]
-        return Dispatcher().fit_members(FitSettings.of(settings("train", overrides)), VALUES, MEMBERS[:1])
+        return Dispatcher().fit_members(
+            FitSettings.from_config(compose_settings("train", overrides)), VALUES, MEMBERS[:1]
+        )
 
     stopped = run(500)
     losses, best = stopped.diagnostics[0]["losses"], int(stopped.diagnostics[0]["epochs"])
@@ -161,7 +167,9 @@ def test_early_stopping_goes_back_to_the_best_epoch():
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
-    masks = dropout_masks(draw(torch.tensor([[1], [2]]), torch.arange(500)), torch.tensor([0, 0.3]), 200)
+    masks = dropout_masks(
+        hash_random(torch.tensor([[1], [2]]), torch.arange(500)), torch.tensor([0, 0.3]), 200
+    )
     assert (masks[0] == 1).all()
     assert (masks[1] == 0).float().mean() == pytest.approx(0.3, abs=0.01)
     assert masks[1].mean() == pytest.approx(1, abs=0.02)

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 import hsinet
 from hsinet import InputError
 from hsinet.datamodules import TableDataModule
-from hsinet.inference.saving import saved_predictor
+from hsinet.inference.saving import serialise_predictor
 from hsinet.models import OwnModule
 
 CODE = """
@@ -105,7 +105,7 @@ def test_its_own_loss_and_optimiser_train_it_on_each_folds_rows(trial_table, min
 def test_it_is_saved_and_never_sees_held_out_targets(target, trial_table, mine):
     first = run(hsinet.train, trial_table, mine, "model=net", target)
     (mine / "run").mkdir()
-    saved_predictor(first.model).write(mine / "run/model")
+    serialise_predictor(first.model).write(mine / "run/model")
     assert (
         hsinet.load(mine / "run", config_dir=mine)
         .predict(trial_table)

@@ -12,7 +12,7 @@ from torch import nn
 
 import hsinet
 from hsinet import InputError
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.evaluation.splits import Member, Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
@@ -27,7 +27,7 @@ RNG = np.random.default_rng(0)
 PEAKS = np.exp(-(((np.arange(40) - np.linspace(4, 36, 5)[:, None]) / 6) ** 2))
 AMOUNTS = RNG.normal(size=(120, 5))
 X = 9 + AMOUNTS @ PEAKS + RNG.normal(0, 0.01, (120, 40))
-BANDS, GROUPS = Bands.of(np.arange(40) + 400), np.arange(120) // 2
+BANDS, GROUPS = Bands.from_wavelengths(np.arange(40) + 400), np.arange(120) // 2
 LINEAR = Samples(Task(BANDS, ("y",)), X, AMOUNTS[:, [2]], GROUPS)
 FOLDS = Splitter(3).members(GROUPS, 0)
 
@@ -45,10 +45,12 @@ class Scaled(nn.Linear):
 
 
 def fitted(*overrides, factor=None, samples=LINEAR, members=FOLDS[:1]):
-    config = settings("train", [f"model={'mlp' if factor is None else 'gru'}", "model.steps=30", *overrides])
+    config = compose_settings(
+        "train", [f"model={'mlp' if factor is None else 'gru'}", "model.steps=30", *overrides]
+    )
     if factor is not None:
         config["model"]["module"] = {"_target_": f"{__name__}.Scaled", "_partial_": True, "factor": factor}
-    return Dispatcher().fit_members(FitSettings.of(config), samples, members)
+    return Dispatcher().fit_members(FitSettings.from_config(config), samples, members)
 
 
 def recipes(fit):
@@ -116,7 +118,9 @@ def test_the_relative_error_skips_gaps_and_constant_targets():
 def test_mlp_falls_back_to_ridge_on_a_small_linear_table_and_says_so():
     few = [Member(np.arange(120) < 40)]
     blended, alone = (fitted(*more, members=few) for more in ([], ["model.ridge_blend=false"]))
-    pls = Dispatcher().fit_members(FitSettings.of(settings("train", ["model=pls"])), LINEAR, few)
+    pls = Dispatcher().fit_members(
+        FitSettings.from_config(compose_settings("train", ["model=pls"])), LINEAR, few
+    )
     assert rmse(blended) < 1.2 * rmse(pls) < rmse(alone) / 2
     summary = fit_summary(blended.diagnostics, 0)
     assert recipes(blended)["ridge_share"][0] > 0.9 and "ridge" in summary["made_of"]

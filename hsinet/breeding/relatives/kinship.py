@@ -19,7 +19,7 @@ from scipy.linalg import lapack
 from hsinet.breeding.elimination import invert_in_place
 from hsinet.breeding.relatives.pedigree import Pedigree
 from hsinet.data.columns import has_decimals
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.numbers import MISSING, is_number
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.labels import as_text
@@ -165,8 +165,8 @@ def validate_matrix(matrix: SquareTable) -> tuple[Genomic, list[str]]:
     diagonal = values.diagonal()
     if not (diagonal > 0).all():
         raise InputError(
-            f"{source}: the relationship of {some(names[~(diagonal > 0)], 3)} to itself is missing or not above 0. "
-            "Give relationships, not distances, with the columns in the order of the rows."
+            f"{source}: the relationship of {first_few(names[~(diagonal > 0)], 3)} to itself is missing or not "
+            "above 0. Give relationships, not distances, with the columns in the order of the rows."
         )
     _refuse_faulty_cell(matrix, ~np.isfinite(values), "is missing. Fill it in; 0 means unrelated")
     _refuse_faulty_cell(

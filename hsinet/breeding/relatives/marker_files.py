@@ -17,14 +17,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hsinet.breeding.relatives.kinship import nonempty_lines, split_cells
-from hsinet.data.columns import DESIGN, RELATIVES, REPEATS, Role, role_of
+from hsinet.data.columns import DESIGN, RELATIVES, REPEATS, Role, role_of_header
 from hsinet.errors import InputError
-from hsinet.formats.numbers import CODES, MISSING, number
+from hsinet.formats.numbers import CODES, MISSING, parse_number
 from hsinet.formats.tables import layout
 from hsinet.formats.tables.assemble import as_slice
-from hsinet.formats.tables.delimited import separator_of
+from hsinet.formats.tables.delimited import guess_separator
 from hsinet.formats.tables.labels import as_text, header_key, summary_rows
-from hsinet.formats.tables.matching import match, name_codes
+from hsinet.formats.tables.matching import match_ids, name_codes
 
 MAX_PLOIDY = 12  # the highest allele count that is a call
 LETTER_OFFSET = 20  # is added to a count that was read from letters, so that it differs from every number
@@ -77,7 +77,7 @@ def read_call(call: str) -> tuple[float, str]:
     """
     if call.lower() in _NO_CALL:
         return np.nan, ""
-    value = number(call)
+    value = parse_number(call)
     if value is not None:
         return value if -1.01 <= value <= MAX_PLOIDY or value in CODES else np.inf, ""
     if call.upper() == "H":  # heterozygous, beside A and B
@@ -174,7 +174,7 @@ def _classify_columns(
     usual = pd.Series([kind for kind in kinds.values() if kind != "empty"] or ["text"]).mode()[0]
     is_call = np.array([not text.endswith("_HET") for text in header])  # PLINK's --recode AD
     for column, kind in kinds.items():
-        role = None if re.search("[0-9]", header[column]) else role_of(header[column])
+        role = None if re.search("[0-9]", header[column]) else role_of_header(header[column])
         if markers_in_rows:
             has_other_header = role is Role.REMARK or any(
                 pattern.fullmatch(keys[column]) for pattern in (_ABOUT_MARKER, _CONTROL)
@@ -213,7 +213,7 @@ def _has_names_in_header(header: list[str], row_names: Sequence[str], known: Seq
     in_rows = _count_known(row_names, known)
     if in_header and not in_rows and len(row_names):
         # The trial's 7 may be the row X7, or the column 7. Most markers' numbers are then not the trial's.
-        in_rows = match(np.array(known, object), np.array(row_names, object)).count
+        in_rows = match_ids(np.array(known, object), np.array(row_names, object)).count
         return in_header > 2 * in_rows or in_header / len(header) > in_rows / len(row_names)
     if in_header > 2 * in_rows and 2 * in_rows <= len(row_names):
         return True
@@ -228,7 +228,7 @@ def _kind_of_cells(cells: list[str]) -> str:
     for cell in cells:
         value = read_call(cell)[0]
         if np.isinf(value):
-            kinds.append("text" if number(cell) is None else "large numbers")
+            kinds.append("text" if parse_number(cell) is None else "large numbers")
         elif np.isnan(value) or value in CODES:
             continue
         elif value >= LETTER_OFFSET:
@@ -259,7 +259,7 @@ def _evidence_for_name_column(
     ``cells`` are its first cells, ``kind`` is what they hold, and ``known`` are the names in the trial.
     """
     has_id_header = bool(_INDIVIDUAL.fullmatch(header_key(header)))
-    role = role_of(header)
+    role = role_of_header(header)
     are_distinct = len(set(cells)) == len(cells)
     are_whole = all(map(str.isdecimal, cells))
     may_be_names = (
@@ -453,7 +453,7 @@ def _detect_separator(head: list[str]) -> str:
     It is found as for any table. But a file that is separated by spaces may have bars in phased calls, as in ``0|1``,
     or a comma in its title, and those do not count.
     """
-    separator = separator_of(head)
+    separator = guess_separator(head)
     counts = [np.median([line.count(mark) for line in head]) for mark in (separator, " ")]
     return " " if counts[1] >= counts[0] and (separator == "|" or not counts[0]) else separator
 

@@ -19,7 +19,7 @@ from hsinet.breeding.relatives.marker_files import (
     open_markers,
     read_call,
 )
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.numbers import CODES
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.read import Source, read_cells
@@ -206,24 +206,24 @@ class Dosages:
         others = [*self._file.others, *np.delete(np.array(self.markers, dtype=object), columns)]
         if others:
             notes.append(
-                f"These columns of {self.source} hold no marker calls, and are left out: {some(others)}."
+                f"These columns of {self.source} hold no marker calls, and are left out: {first_few(others)}."
             )
         if self._file.left_out:
-            notes.append(f"These rows of {self.source} are left out: {some(self._file.left_out)}.")
+            notes.append(f"These rows of {self.source} are left out: {first_few(self._file.left_out)}.")
         return columns, notes
 
     def _note_missing_calls(self, calls_per_individual: np.ndarray, markers: int, codes: set[int]) -> None:
         """Add notes on the share of missing calls, the ``codes`` that marked them, and individuals that lack most."""
         share = 1 - calls_per_individual.mean() / max(1, markers)
         if share >= 0.00005 or codes:  # a smaller share would print as 0.00%
-            including = f", with those coded {some(sorted(codes))}," if codes else ""
+            including = f", with those coded {first_few(sorted(codes))}," if codes else ""
             self.notes.append(
                 f"{share:.2%} of the calls{including} are missing, and count as their marker's mean."
             )
         lacks_most = calls_per_individual < markers / 2
         if lacks_most.any():
             self.notes.append(
-                f"Over half the marker calls are missing for {some(np.array(self.names)[lacks_most])}."
+                f"Over half the marker calls are missing for {first_few(np.array(self.names)[lacks_most])}."
             )
 
     def _split_into_chunks(self, columns: np.ndarray) -> list[np.ndarray]:

@@ -10,12 +10,12 @@ from scipy.sparse.csgraph import connected_components
 from hsinet.breeding.from_table import Note
 from hsinet.breeding.relatives.kinship import MAX_INDIVIDUALS, Genomic, Kinship, read_kinship
 from hsinet.breeding.relatives.markers import read_markers
-from hsinet.breeding.relatives.pedigree import find_parent_lists, pedigree_of, read_pedigree
+from hsinet.breeding.relatives.pedigree import build_pedigree, find_parent_lists, read_pedigree
 from hsinet.breeding.terms import Terms, unify_spellings
-from hsinet.data.columns import groups_by_header
-from hsinet.errors import InputError, some
-from hsinet.formats.tables.labels import lookalikes
-from hsinet.formats.tables.matching import Match, match
+from hsinet.data.columns import guess_group_kind
+from hsinet.errors import InputError, first_few
+from hsinet.formats.tables.labels import find_similar_labels
+from hsinet.formats.tables.matching import Match, match_ids
 
 PARENT_PREFIX = "parent "  # goes before a parent's number, where a tree may have the same number
 _NEARLY_ALL = 0.9  # a share of the names; the rest may be typing errors or omissions
@@ -130,7 +130,7 @@ def _match_to_pedigree(
     else:
         group_is = "genotype"
         rows = _pedigree_records(groups, unknown, unknown, source)
-        if groups_by_header(terms.group) != "genotypes" and not _share_listed(groups, file_columns[0]):
+        if guess_group_kind(terms.group) != "genotypes" and not _share_listed(groups, file_columns[0]):
             listed = _distinct_names(
                 file_columns[0]
             )  # as parents alone, the groups get no relatives from the file
@@ -144,14 +144,14 @@ def _match_to_pedigree(
         prefix = PARENT_PREFIX
         rows = _prefix_parents(rows, trees)
         records = _prefix_parents(records, trees if role_of_groups else unknown)
-    pedigree = pedigree_of(pd.concat([records, rows.dropna(subset="id")], ignore_index=True))
+    pedigree = build_pedigree(pd.concat([records, rows.dropna(subset="id")], ignore_index=True))
     _note_lookalikes(pedigree.names, terms, note)
     individual = _positions_in(rows.id.to_numpy(), pedigree.names)
     trees_that_are_parents = np.intersect1d(individual, pedigree.parents)
     if terms.sire and trees_that_are_parents.size:
         note(
             f"{len(trees_that_are_parents):,} trees are also parents in the trial, since their ids appear as parents: "
-            f"{some(pedigree.names[trees_that_are_parents], 3)}."
+            f"{first_few(pedigree.names[trees_that_are_parents], 3)}."
         )
     if prefix:
         pedigree.names[individual] = ids  # tree 007 keeps its spelling beside parent 7
@@ -249,7 +249,7 @@ def _blank_parent_lists(parents: list[np.ndarray], individuals: np.ndarray, note
     if not len(lists):
         return parents
     note(
-        f"A cell that lists several parents counts as an unknown parent: {some(lists, 3)}. If that is one "
+        f"A cell that lists several parents counts as an unknown parent: {first_few(lists, 3)}. If that is one "
         "individual's name, give it a row of its own in --pedigree."
     )
     return [np.where(_positions_in(column, lists) >= 0, np.array(None), column) for column in parents]
@@ -318,7 +318,7 @@ def _loose_match(names: np.ndarray, listed: np.ndarray) -> Match | None:
     """
     if names[0].startswith("row "):  # trees without ids
         return None
-    pairing = match(names, listed)
+    pairing = match_ids(names, listed)
     return None if pairing.rival or 2 * pairing.count < len(names) else pairing
 
 
@@ -336,7 +336,7 @@ def _example_of_respelling(in_table: np.ndarray, in_file: np.ndarray) -> str:
 
 def _note_lookalikes(names: np.ndarray, terms: Terms, note: Note) -> None:
     """Add a note on ``names`` that are nearly the same, and so may be typing errors, but count as different."""
-    for first, second in lookalikes(names):
+    for first, second in find_similar_labels(names):
         note(
             f"In the {terms.relatives_from}, names as alike as {first!r} and {second!r} are treated as different "
             "individuals. If they are the same individual, spell the names alike."
@@ -373,15 +373,15 @@ def _report_matches(
     if 2 * len(absent[kind]) > len(names[kind]) and not may_be_few:
         raise InputError(
             f"{flag} lacks {len(absent[kind]):,} of the trial's {len(names[kind]):,} names, such as "
-            f"{some(absent[kind], 3)}; it has {some(listed, 3)}. It needs a row for each group or each id, spelt as "
-            "in the table."
+            f"{first_few(absent[kind], 3)}; it has {first_few(listed, 3)}. It needs a row for each group or each "
+            "id, spelt as in the table."
         )
     sentence = f"{flag} matches {', '.join(counts)}{example}"
     if len(absent[kind]):
         consequence = "they count as unrelated to all others"
         if may_be_few:
             consequence = "only the parents that the table gives them are used"
-        sentence += f". It lacks {some(absent[kind])}: {consequence}"
+        sentence += f". It lacks {first_few(absent[kind])}: {consequence}"
     note(sentence + ".")
 
 
@@ -416,7 +416,7 @@ def _file_lists_individuals(terms: Terms, ids: np.ndarray, groups: np.ndarray, l
     # The same names are both individuals' and groups', so the file may mean either.
     if terms.numbering:
         return terms.numbering == "shared"
-    if groups_by_header(terms.group) == "genotypes" or _share_listed(listed, groups) >= _NEARLY_ALL:
+    if guess_group_kind(terms.group) == "genotypes" or _share_listed(listed, groups) >= _NEARLY_ALL:
         return False
     if (
         not _are_numbers(_distinct_names(groups)).all()
@@ -424,7 +424,7 @@ def _file_lists_individuals(terms: Terms, ids: np.ndarray, groups: np.ndarray, l
     ):
         return True
     raise InputError(
-        f"The numbers in --{terms.relatives_from}, such as {some(listed, 3)}, are both ids and values of "
+        f"The numbers in --{terms.relatives_from}, such as {first_few(listed, 3)}, are both ids and values of "
         f"{terms.group!r}. If they mean the trees, add --numbering shared. If they mean the groups, add "
         "--numbering separate."
     )
@@ -493,7 +493,7 @@ def _parents_are_numbered_separately(
     if in_loops and in_order < _NEARLY_ALL:
         return True
     raise InputError(
-        f"{source}: {len(shared):,} parents have the number of a tree, such as {some(names[shared], 3)}. Are they "
+        f"{source}: {len(shared):,} parents have the number of a tree, such as {first_few(names[shared], 3)}. Are they "
         "those trees? If so, add --numbering shared. If parents and trees are numbered separately, add "
         "--numbering separate."
     )

@@ -7,8 +7,8 @@ import pandas as pd
 from scipy import sparse
 
 from hsinet.breeding.terms import parent_names
-from hsinet.data.columns import RELATIVES, Role, parent_side, role_of
-from hsinet.errors import InputError, some
+from hsinet.data.columns import RELATIVES, Role, parent_side, role_of_header
+from hsinet.errors import InputError, first_few
 from hsinet.formats.tables import Table, read_table
 from hsinet.formats.tables.labels import header_key, label_key
 from hsinet.formats.tables.numbers import mostly_numbers
@@ -133,7 +133,7 @@ def _apply_cross_types(records: pd.DataFrame, table: Table) -> None:
     if is_population.any():
         table.note(
             "The fathers of open crosses are populations, so they count as unknown: "
-            f"{some(records.sire[is_population].unique(), 3)}."
+            f"{first_few(records.sire[is_population].unique(), 3)}."
         )
         records.loc[is_population, "sire"] = None
 
@@ -149,15 +149,15 @@ def _pedigree_columns(table: Table) -> tuple[str, dict[str, str]]:
         (side, name) for side, name in zip(map(parent_side, table.facts), table.facts, strict=True) if side
     ]
     sides = dict(parents)
-    others = [name for name in filled if not parent_side(name) and role_of(name) is not Role.REMARK]
+    others = [name for name in filled if not parent_side(name) and role_of_header(name) is not Role.REMARK]
     evidence = {name: _evidence_for_id_column(table, name, list(sides.values())) for name in others}
     ids = [name for name in others if evidence[name] == max(evidence.values())]
     # Beside one parent, a further column may be the other parent under a name that is not known.
-    unknown = [name for name in others if name not in ids and role_of(name) in (None, *RELATIVES)]
+    unknown = [name for name in others if name not in ids and role_of_header(name) in (None, *RELATIVES)]
     if len(ids) != 1 or len(sides) < len(parents) or len(sides) < (2 if unknown else 1):
         raise InputError(
             f"{table.source} needs one column each named id, dam and sire, in its first row. It has "
-            f"{some(table.facts, 8) or 'none of them'}."
+            f"{first_few(table.facts, 8) or 'none of them'}."
         )
     return ids[0], sides
 
@@ -177,8 +177,8 @@ def _evidence_for_id_column(table: Table, header: str, parents: list[str]) -> tu
     return (
         are_distinct and names_parents,
         header_key(header) in ("id", "iid"),
-        role_of(header) is Role.INDIVIDUAL,
-        role_of(header) is Role.GENOTYPE,
+        role_of_header(header) is Role.INDIVIDUAL,
+        role_of_header(header) is Role.GENOTYPE,
         bool(re.fullmatch("ind|self|(progeny|offspring)?(id|name)?", header_key(header))),
         are_distinct,
         not re.fullmatch("column 1|no|nr|#|X|Unnamed: 0", header),  # the rows' numbers
@@ -227,7 +227,7 @@ def _name_pattern(name: str) -> str:
     return re.sub("[0-9]+", "0", re.sub(r"[^\W\d]+", "a", name))
 
 
-def pedigree_of(records: pd.DataFrame) -> Pedigree:
+def build_pedigree(records: pd.DataFrame) -> Pedigree:
     """Build a :class:`Pedigree` from ``records`` with the columns ``id``, ``dam``, ``sire`` and ``source``,
     in any order.
 
@@ -283,7 +283,7 @@ def _generation_numbers(names: np.ndarray, parents: np.ndarray, source: str) -> 
         visited[ancestor] = None
         ancestor = int(parents[ancestor, generation[parents[ancestor]].argmin()])
     loop = list(visited)[list(visited).index(ancestor) :]
-    through = f"ancestor, through {some(names[loop[1:]])}" if len(loop) > 1 else "parent"
+    through = f"ancestor, through {first_few(names[loop[1:]])}" if len(loop) > 1 else "parent"
     raise InputError(
         f"{source}: {names[ancestor]!r} is its own {through}. Correct that loop. If trees and parents are numbered "
         "separately, add --numbering separate."

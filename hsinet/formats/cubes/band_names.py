@@ -6,10 +6,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from hsinet.errors import some
+from hsinet.errors import first_few
 from hsinet.formats.bands import UNIT, could_be_wavelengths, to_nanometres, unit_in_heading
 from hsinet.formats.headers import wavelengths_from_headers
-from hsinet.formats.numbers import number
+from hsinet.formats.numbers import parse_number
 
 # In nm, the centres of the bands of MicaSense's RedEdge cameras.
 _NOMINAL_NM = {
@@ -29,10 +29,10 @@ _FILLER = re.compile(r"band|reflectance|[\W_0-9]")
 
 
 @lru_cache(maxsize=4096)
-def named_wavelength(name: str) -> float | None:
+def wavelength_from_name(name: str) -> float | None:
     """Return the wavelength in nm that a band's name states, or the typical one for a colour; else None.
 
-    >>> [named_wavelength(name) for name in ("Red (0.65 µm)", "Red edge-705", "NIR", "Band 200")]
+    >>> [wavelength_from_name(name) for name in ("Red (0.65 µm)", "Red edge-705", "NIR", "Band 200")]
     [650.0, 705.0, 842.0, None]
     """
     return _stated_wavelength(name) or _nominal_wavelength(name)
@@ -43,7 +43,7 @@ def wavelengths_from_names(names: Sequence[str], notes: list[str]) -> np.ndarray
 
     Returns None unless most names give a wavelength and no two give the same. Assumptions are appended to ``notes``.
     """
-    nm = np.array([named_wavelength(name) or np.nan for name in names])
+    nm = np.array([wavelength_from_name(name) or np.nan for name in names])
     if np.isnan(nm).any() and not re.fullmatch(r"(?i)band[ _]?[0-9]+", names[0]):
         series = wavelengths_from_headers(names, notes)
         nm = nm if series is None else series
@@ -65,7 +65,7 @@ def wavelengths_from_names(names: Sequence[str], notes: list[str]) -> np.ndarray
         name or "one without a name" for name, value in zip(names, nm, strict=True) if np.isnan(value)
     ]
     if left_out:
-        notes.append(f"Bands whose names give no wavelength are left out: {some(left_out)}.")
+        notes.append(f"Bands whose names give no wavelength are left out: {first_few(left_out)}.")
     return nm
 
 
@@ -73,7 +73,7 @@ def _stated_wavelength(name: str) -> float | None:
     """Return the wavelength in nm that is written as a number in a band's name, or None."""
     name = name[:200].lower().strip()
     if found := _WITH_UNIT.search(name):
-        value = number(found[1])
+        value = parse_number(found[1])
         return float(to_nanometres(np.array([value]), unit_in_heading(found[2]), [])[0]) if value else None
     found = _TRAILING_NUMBER.search(name)
     return float(found[1]) if found and could_be_wavelengths(np.full(3, float(found[1]))) else None

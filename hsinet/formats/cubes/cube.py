@@ -28,7 +28,7 @@ _CALIBRATION_KEYS = ("description", "history", "label", "data units", "calibrati
 Window = tuple[slice, slice]  # lines and samples, each with its start and stop
 
 
-class Place(NamedTuple):
+class Georeference(NamedTuple):
     """A cube's georeference: an affine transform and a coordinate system, as rasterio objects."""
 
     transform: Any  # from (sample, line) of a pixel's corner to (x, y)
@@ -52,7 +52,7 @@ class Header:
     ceiling: float | None = None  # stored value at which the detector saturates
     gains: np.ndarray | None = None  # (bands,) value = stored × gain + offset, before division by `scale`
     offsets: np.ndarray | float = 0.0
-    place: Place | None = None  # a GeoTIFF's own georeference
+    place: Georeference | None = None  # a GeoTIFF's own georeference
     block: tuple[int, int] | None = None  # the lines and samples of one compressed strip or tile
     white: int | None = None  # the stored value of white, if the bands are a picture's red, green and blue
     # For a TIFF of several pages, the axis of the bands: "first", "last" or "unknown". `shape` assumes "first".
@@ -155,7 +155,7 @@ class PackedCube(Cube):
         return self.read_window(window) if self.read_window else self.read()[window]
 
 
-def windows(shape: tuple[int, ...], block: tuple[int, int] | None) -> list[Window]:
+def split_into_windows(shape: tuple[int, ...], block: tuple[int, int] | None) -> list[Window]:
     """Divide a cube of ``shape`` (lines, samples, bands) into rectangles that are small enough to read at once.
 
     ``block`` is the lines and samples of a compressed strip or tile, which no rectangle cuts. If it is None, the

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.atomic import replacing
+from hsinet.formats.atomic import atomic_write
 from hsinet.formats.bands import parse_unit_field, to_nanometres, unit_in_heading
 from hsinet.formats.cubes.band_names import wavelengths_from_names
 from hsinet.formats.cubes.cube import MAX_BANDS, Header
@@ -141,7 +141,7 @@ def field_integer(fields: Fields, key: str, file: Path, default: int | None = No
 
 
 @contextmanager
-def writing_envi(
+def open_envi_writer(
     file: Path | str, shape: Sequence[int], dtype: Any, fields: Mapping[str, Any]
 ) -> Iterator[Any]:
     """Write an ENVI cube piece by piece: yield a function that appends an array (some lines, samples, bands).
@@ -153,7 +153,11 @@ def writing_envi(
     stored = np.dtype(dtype).newbyteorder("<")
     layout = layout_fields(shape, stored, "bil")
     text = "".join(f"{key} = {_format_value(value)}\n" for key, value in {**layout, **fields}.items())
-    with replacing(file) as header, replacing(file.with_suffix(".img")) as data, data.open("wb") as handle:
+    with (
+        atomic_write(file) as header,
+        atomic_write(file.with_suffix(".img")) as data,
+        data.open("wb") as handle,
+    ):
         header.write_text("ENVI\n" + text, encoding="utf-8")
         yield lambda piece: handle.write(np.ascontiguousarray(piece.transpose(0, 2, 1), stored).data)
 
@@ -166,7 +170,7 @@ def write_envi(
     ``wavelengths`` are in nm, and ``fields`` are further header fields.
     """
     axis = {"wavelength units": "nm", "wavelength": np.asarray(wavelengths).tolist()}
-    with writing_envi(file, values.shape, values.dtype, {**(fields or {}), **axis}) as append:
+    with open_envi_writer(file, values.shape, values.dtype, {**(fields or {}), **axis}) as append:
         for line in values:
             append(line[None])
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hsinet.errors import InputError, one_of, some
-from hsinet.formats.atomic import destination
-from hsinet.formats.cubes.band_names import named_wavelength
+from hsinet.errors import InputError, check_choice, first_few
+from hsinet.formats.atomic import resolve_output_path
+from hsinet.formats.cubes.band_names import wavelength_from_name
 from hsinet.formats.cubes.cube import Cube, Header, PackedCube, exposure_settings, is_radiance
 from hsinet.formats.cubes.envi import (
     NUMBERED_BANDS_NOTE,
@@ -22,7 +22,7 @@ from hsinet.formats.cubes.envi import (
     parse_envi,
     write_envi,
 )
-from hsinet.formats.cubes.gdal import envi_place_fields
+from hsinet.formats.cubes.gdal import envi_georeference_fields
 from hsinet.formats.cubes.tiff import TIFF_SUFFIXES, is_tiff_cube, open_tiff
 from hsinet.formats.matlab import is_matlab_cube, open_matlab_cube
 from hsinet.formats.text import instrument_lines
@@ -39,7 +39,7 @@ def open_cube(file: Path | str) -> Cube:
     file = Path(file)
     if not file.is_file():
         raise InputError(f"There is no file {file}. Check the path.")
-    header_file = header_of(file)
+    header_file = find_header(file)
     if header_file is None:
         if file.suffix.lower() in TIFF_SUFFIXES:
             return open_tiff(file)
@@ -47,7 +47,7 @@ def open_cube(file: Path | str) -> Cube:
             return open_matlab_cube(file)
         tried = dict.fromkeys([f"{file.name}.hdr", f"{file.stem}.hdr"])
         raise InputError(
-            f"{file} has no header beside it. Tried {some(tried)}. Copy the scan's .hdr file into the same folder."
+            f"{file} has no header beside it. Tried {first_few(tried)}. Copy the scan's .hdr file into the same folder."
         )
     header = read_header(header_file)
     if "tiff" in str(header.fields.get("file type")).lower():
@@ -64,12 +64,12 @@ def with_wavelengths(header: Header, band_wavelengths: Sequence[float | str]) ->
             f"{header.file} has {header.shape[2]} bands, and band_wavelengths= lists {len(band_wavelengths)}. "
             "List one for each band, in the file's order."
         )
-    nm = [named_wavelength(band) if isinstance(band, str) else band for band in band_wavelengths]
+    nm = [wavelength_from_name(band) if isinstance(band, str) else band for band in band_wavelengths]
     notes = tuple(note for note in header.notes if "wavelength" not in note)
     return replace(header, wavelengths=np.array(nm, float), unnamed_bands=(), white=None, notes=notes)
 
 
-def along_band_axis(stack: Cube, band_axis: str | None, listed: int = 0) -> Cube:
+def orient_band_axis(stack: Cube, band_axis: str | None, listed: int = 0) -> Cube:
     """Return a multi-page TIFF cube with the right axis as its bands. Any other cube is returned unchanged.
 
     Args:
@@ -99,7 +99,7 @@ def along_band_axis(stack: Cube, band_axis: str | None, listed: int = 0) -> Cube
     return PackedCube(transposed, stack.data, lambda: stack.values().transpose(2, 0, 1))
 
 
-def header_of(file: Path) -> Path | None:
+def find_header(file: Path) -> Path | None:
     """Return the ``.hdr`` file of a cube, given that header or the cube's data file; None for any other file."""
     if file.suffix.lower() == ".hdr":
         return file
@@ -124,7 +124,7 @@ def _has_file_type(header: Path, file_type: str) -> bool:
 
 def is_cube(file: Path) -> bool:
     """Whether a file is a cube, or the header or the data of one."""
-    if header := header_of(file):
+    if header := find_header(file):
         return not _has_file_type(header, "spectral library")
     return is_tiff_cube(file) or is_matlab_cube(file)
 
@@ -206,10 +206,10 @@ def convert(
         band_axis: ``first`` or ``last``, for a TIFF that does not say which axis has the bands.
         overwrite: Replace a cube at ``out``.
     """
-    one_of("band_axis", band_axis, (None, "first", "last"))
-    cube = along_band_axis(open_cube(scan), band_axis)
+    check_choice("band_axis", band_axis, (None, "first", "last"))
+    cube = orient_band_axis(open_cube(scan), band_axis)
     out = Path(out)
-    check_free(out, overwrite, sources=[cube])
+    check_cube_output(out, overwrite, sources=[cube])
     header = cube.header
     optional = {
         "bit depth": header.ceiling and int(header.ceiling).bit_length(),
@@ -219,7 +219,7 @@ def convert(
         "data gain values": None if header.gains is None else header.gains.tolist(),
         "data offset values": None if header.gains is None else np.ravel(header.offsets).tolist(),
         "data units": "radiance" if is_radiance(header) else None,
-        **envi_place_fields(header),
+        **envi_georeference_fields(header),
         **{key: header.fields[key] for key in _COPIED_FIELDS if key in header.fields},
         **exposure_settings(header),
     }
@@ -228,11 +228,11 @@ def convert(
     write_envi(out, cube.values(), [] if header.unnamed_bands else header.wavelengths, fields)
 
 
-def check_free(out: Path, overwrite: bool, sources: list[Cube]) -> None:
+def check_cube_output(out: Path, overwrite: bool, sources: list[Cube]) -> None:
     """Refuse to write the cube ``out`` over one of its ``sources``, or over any other file without ``overwrite``."""
     if out.suffix.lower() != ".hdr":
         raise InputError(f"{out} must end in .hdr, because it names the ENVI header. Choose another --out.")
-    destination(out)
+    resolve_output_path(out)
     for file in filter(Path.exists, (out, out.with_suffix(".img"))):
         if any(file.samefile(part) for cube in sources for part in (cube.header.file, cube.data)):
             raise InputError(f"{file} is part of the scan itself. Choose another --out.")
@@ -252,12 +252,12 @@ def _find_data_file(header: Header, suffixes: tuple[str, ...] = DATA_SUFFIXES) -
         fitting = [file for file in found if file.stat().st_size == header.file_size]
         if len(fitting) > 1:
             raise InputError(
-                f"{header.file} fits several data files: {some(f.name for f in fitting)}. Name the data file "
+                f"{header.file} fits several data files: {first_few(f.name for f in fitting)}. Name the data file "
                 "instead of the header."
             )
         if found:
             return (fitting or found)[0]
     raise InputError(
-        f"{header.file} has no data file beside it. Tried {some(names, most=len(names))}. Copy the scan's data file "
-        "into the same folder."
+        f"{header.file} has no data file beside it. Tried {first_few(names, most=len(names))}. Copy the scan's "
+        "data file into the same folder."
     )

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.cubes.cube import Header, Place
+from hsinet.formats.cubes.cube import Georeference, Header
 from hsinet.formats.cubes.envi import GEOREFERENCE_FIELDS, parse_envi, write_envi
 
 _FORMATS = {"GTiff": "a TIFF picture", "PNG": "a picture", "ENVI": "an ENVI cube"}
@@ -171,15 +171,15 @@ def validate_crs(crs: Any, file: Path) -> Any:
     return crs
 
 
-def dataset_georeference(dataset: Any, file: Path) -> Place | None:
+def dataset_georeference(dataset: Any, file: Path) -> Georeference | None:
     """Return the georeference of a rasterio dataset, or None if it has none. ``file`` is named in errors."""
     transform = dataset.transform
     if transform.is_degenerate or (transform.is_identity and not dataset.crs):
         return None
-    return Place(transform, validate_crs(dataset.crs, file))
+    return Georeference(transform, validate_crs(dataset.crs, file))
 
 
-def place_of(header: Header) -> Place | None:
+def cube_georeference(header: Header) -> Georeference | None:
     """Return a cube's georeference, from a GeoTIFF's tags or else from ENVI's ``map info``; None if it has none."""
     if header.place or "map info" not in header.fields:
         return header.place
@@ -187,12 +187,12 @@ def place_of(header: Header) -> Place | None:
     # GDAL reads fewer makers' headers than hsinet does, so it is given a clean header for a cube of one pixel.
     with tempfile.TemporaryDirectory() as folder:
         pixel = Path(folder, "pixel.hdr")
-        write_envi(pixel, np.zeros((1, 1, 1), np.float32), np.ones(1), envi_place_fields(header))
+        write_envi(pixel, np.zeros((1, 1, 1), np.float32), np.ones(1), envi_georeference_fields(header))
         with open_raster(pixel.with_suffix(".img"), "ENVI", metadata=True) as dataset:
             return dataset_georeference(dataset, header.file)
 
 
-def envi_place_fields(header: Header) -> dict[str, Any]:
+def envi_georeference_fields(header: Header) -> dict[str, Any]:
     """Return the ENVI header fields, such as ``map info``, that give another cube this cube's georeference."""
     described = header
     if header.place:
@@ -207,7 +207,7 @@ def envi_place_fields(header: Header) -> dict[str, Any]:
     return {key: value for key, value in described.fields.items() if key in GEOREFERENCE_FIELDS}
 
 
-def write_geotiff(file: Path, values: np.ndarray, names: list[str], place: Place) -> None:
+def write_geotiff(file: Path, values: np.ndarray, names: list[str], place: Georeference) -> None:
     """Write ``values`` (lines, samples, layers) as a GeoTIFF with one of ``names`` for each layer. NaN is no data."""
     import rasterio
 

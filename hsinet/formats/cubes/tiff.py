@@ -20,8 +20,16 @@ from typing import IO, Any
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.cubes.band_names import named_wavelength
-from hsinet.formats.cubes.cube import MAX_BANDS, Cube, Header, PackedCube, Place, Window, windows
+from hsinet.formats.cubes.band_names import wavelength_from_name
+from hsinet.formats.cubes.cube import (
+    MAX_BANDS,
+    Cube,
+    Georeference,
+    Header,
+    PackedCube,
+    Window,
+    split_into_windows,
+)
 from hsinet.formats.cubes.envi import Fields, header_from_fields, layout_fields
 from hsinet.formats.cubes.gdal import dataset_georeference, open_raster, report_read_errors
 
@@ -60,7 +68,7 @@ class _Tiff:
     has_mask: bool  # whether the file itself holds a no-data mask
     mask_file: Path | None
     nodata: float | None
-    place: Place | None
+    place: Georeference | None
     start: int | None  # the byte offset of the values, if they are uncompressed and contiguous
     is_plain: bool  # whether Pillow can read the file without losing anything
     stack: _Stack | None
@@ -73,7 +81,7 @@ class _Tiff:
         if self.band_axis or self.dtype.kind == "f" or "wavelength" in self.fields:
             return False
         names = [name.lower() for name in self.fields.get("band names", [])]
-        has_spectral_names = any(map(named_wavelength, names)) and names != _RGB
+        has_spectral_names = any(map(wavelength_from_name, names)) and names != _RGB
         return len(self.colours) == 1 or (
             self.colours == _RGB and self.dtype.kind == "u" and not has_spectral_names
         )
@@ -214,7 +222,7 @@ def _alpha_bands(dataset: Any, colours: list[str], is_photograph: bool) -> list[
     last = dataset.count
     marked = [band for band, colour in enumerate(colours, 1) if colour == "alpha" and 1 < band < last]
     name = dataset.descriptions[-1] or ""
-    if last == 1 or named_wavelength(name) or _wavelength_tag(dataset, last):
+    if last == 1 or wavelength_from_name(name) or _wavelength_tag(dataset, last):
         return marked
     if _ALPHA_NAME.fullmatch(name) or (colours[-1] == "alpha" and is_photograph):
         return [*marked, last]
@@ -261,7 +269,7 @@ def _band_fields(dataset: Any, bands: list[int], stack: _Stack | None) -> dict[s
     colours = [colour.name for colour in dataset.colorinterp]
     # GDAL and tifffile call the first three bands red, green and blue by default. So colours count as names only if
     # the last band has one too.
-    are_colours_meant = named_wavelength(colours[bands[-1] - 1]) and not array
+    are_colours_meant = wavelength_from_name(colours[bands[-1] - 1]) and not array
     for names in (
         stack.names if stack else [],
         [descriptions[band - 1] or "" for band in bands],
@@ -272,7 +280,7 @@ def _band_fields(dataset: Any, bands: list[int], stack: _Stack | None) -> dict[s
     ):
         if len(names) == count and any(names):
             fields["band names"] = names
-            if any(map(named_wavelength, names)):
+            if any(map(wavelength_from_name, names)):
                 break
 
     stated = [_wavelength_tag(dataset, band) for band in bands]
@@ -441,6 +449,6 @@ def _unpack(tiff: _Tiff, header: Header) -> IO[bytes]:
     cube = header.mapped(target, "w+")
     pages = tiff.stack.pages if tiff.stack else [0]
     for page, bands in zip(pages, np.array_split(cube, len(pages), axis=2), strict=True):
-        for window in windows(bands.shape, tiff.block):
+        for window in split_into_windows(bands.shape, tiff.block):
             bands[window] = _read_window(tiff, header.dtype, window, page)
     return target

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.bands import could_be_wavelengths, to_nanometres
 from hsinet.formats.numbers import fills_to_nan
 from hsinet.formats.spectrometers.spectrum import (
@@ -95,7 +95,8 @@ def read_opus(raw: bytes, path: Path) -> list[Spectrum]:
     if key is None:
         raise InputError(
             f"{path} holds no single absorbance, reflectance or transmittance spectrum "
-            f"(its blocks: {some(file.all_data_keys) or 'none'}). In OPUS, save one such spectrum in a file of its own."
+            f"(its blocks: {first_few(file.all_data_keys) or 'none'}). In OPUS, save one such spectrum in a file "
+            "of its own."
         )
     if len(nm) != len(values):
         raise damaged_file_error(path, f"it declares {len(nm)} points and holds {len(values)}")

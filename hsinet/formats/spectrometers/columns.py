@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.bands import UNIT, could_be_wavelengths, to_nanometres, unit_in_heading
-from hsinet.formats.numbers import MISSING, PLAIN_DIGITS, fills_to_nan, number, read_numbers
+from hsinet.formats.numbers import MISSING, PLAIN_DIGITS, fills_to_nan, parse_number, read_numbers
 from hsinet.formats.spectrometers.spectrum import (
     Spectrum,
     average_repeated_wavelengths,
@@ -60,7 +60,7 @@ def read_sed(raw: bytes, path: Path) -> list[Spectrum]:
     white = find_column(r"\(ref\.?\)")
     if target is None or white is None:
         raise damaged_file_error(
-            path, f"its columns ({some(names)}) hold neither reflectance nor target and reference"
+            path, f"its columns ({first_few(names)}) hold neither reflectance nor target and reference"
         )
     note = "There is no reflectance column, so the target column is divided by the white reference column."
     return [Spectrum(path.stem, nm, divide_by_white(columns[target], columns[white]), "reflectance", [note])]
@@ -91,7 +91,7 @@ def _parse_columns(lines: list[tuple[int, str]], width: int, path: Path) -> np.n
 def _is_row(line: str, width: int) -> bool:
     """Whether a line consists of exactly ``width`` numbers, separated by white space."""
     cells = line.split()
-    return len(cells) == width and None not in map(number, cells)
+    return len(cells) == width and None not in map(parse_number, cells)
 
 
 _MIN_DATA_LINES = 3  # in a row, since a single line of settings may hold two numbers too

@@ -13,7 +13,7 @@ import numpy as np
 
 from hsinet.errors import InputError
 from hsinet.formats.bands import parse_unit_field, to_nanometres
-from hsinet.formats.numbers import fills_to_nan, normalise_separators, number, read_numbers
+from hsinet.formats.numbers import fills_to_nan, normalise_separators, parse_number, read_numbers
 from hsinet.formats.spectrometers.spectrum import (
     Spectrum,
     average_repeated_wavelengths,
@@ -73,7 +73,7 @@ def _read_points(block: dict[str, str], max_points: int, path: Path) -> tuple[np
     def header_number(label: str, default: str = "") -> float:
         """Return the finite number in the block's record ``##label``, or refuse the file."""
         text = block.get(label, default)[:40]
-        value = number(text)
+        value = parse_number(text)
         if value is None or not math.isfinite(value):
             raise damaged_file_error(path, f"##{label} should be a number, not {text!r}")
         return value

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hsinet.errors import InputError, some
-from hsinet.formats.bands import SURELY_A_SPECTRUM, to_nanometres
+from hsinet.errors import InputError, first_few
+from hsinet.formats.bands import MIN_SPECTRUM_BANDS, to_nanometres
 from hsinet.formats.cubes.envi import parse_envi
 from hsinet.formats.cubes.files import open_cube
 from hsinet.formats.matlab import Arrays, find_wavelengths, is_wavelength_axis, read_arrays
@@ -69,12 +69,12 @@ def read_matlab(raw: bytes, path: Path) -> list[Spectrum]:
     largest = max(numeric.values(), key=np.size, default=np.empty(0))
     if largest.ndim not in (1, 2) or largest.size < 3:
         raise InputError(
-            f"{path} holds no matrix of spectra. Its arrays are: {some(arrays) or 'none'}. Save it with one row for "
-            "each spectrum, and a vector of wavelengths."
+            f"{path} holds no matrix of spectra. Its arrays are: {first_few(arrays) or 'none'}. Save it with one "
+            "row for each spectrum, and a vector of wavelengths."
         )
     if axis := find_wavelengths(arrays, largest.shape, path):
         source, nm, notes = axis
-    elif largest.ndim == 2 and is_wavelength_axis(largest[:, 0]) and len(largest) >= SURELY_A_SPECTRUM:
+    elif largest.ndim == 2 and is_wavelength_axis(largest[:, 0]) and len(largest) >= MIN_SPECTRUM_BANDS:
         source = next(name for name, values in numeric.items() if values is largest)
         notes = []
         nm = to_nanometres(largest[:, 0].astype(float), "", notes, "wavelengths")
@@ -96,7 +96,7 @@ def read_matlab(raw: bytes, path: Path) -> list[Spectrum]:
             f"{path} holds wavelengths, in {source!r}, but no spectra of that length. Save it again with both."
         )
     with_axis = f", with the wavelengths in {source!r}" if source else ""
-    notes.append(f"The spectra are read from {some(blocks)}{with_axis}.")
+    notes.append(f"The spectra are read from {first_few(blocks)}{with_axis}.")
     others = {name: values for name, values in arrays.items() if name not in (*blocks, source)}
     # Matrices with equally many rows are the same samples on several instruments, and share their ids. Others, such as
     # glass standards, get ids of their own.

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.cubes.files import header_of
+from hsinet.formats.cubes.files import find_header
 from hsinet.formats.spectrometers.binary import OPUS_MAGIC, read_asd, read_opus, read_spc
 from hsinet.formats.spectrometers.columns import read_sed, read_sig, read_two_columns
 from hsinet.formats.spectrometers.jcamp import read_jcamp
@@ -92,7 +92,7 @@ def _choose_reader(raw: bytes, path: Path) -> Callable[[bytes, Path], list[Spect
         return read_opus
     if reader := _READERS.get(path.suffix.lower()):
         return reader
-    if header_of(path):
+    if find_header(path):
         return read_envi_library
     if raw.lstrip()[:7].upper() == b"##TITLE":
         return read_jcamp

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.atomic import replacing
+from hsinet.formats.atomic import atomic_write
 from hsinet.formats.text import instrument_lines
 
 FORMAT_VERSION = 1
-MOST_CENTROIDS = 1000
+MAX_CENTROIDS = 1000
 MAX_BYTES = 50_000_000
 # The Scots pine paper's file.
 _PUBLISHED_SHAPE = (85, 394)  # centroids, bands
@@ -66,9 +66,9 @@ def read_centroids(file: Path | str, plants: int | None = None) -> Centroids:
             f"{file} does not say which centroids are plant. Put the plant centroids in the first rows, and give "
             "their number as roi.plants=N."
         )
-    if not (1 <= count <= MOST_CENTROIDS and np.isfinite(spectra).all()):
+    if not (1 <= count <= MAX_CENTROIDS and np.isfinite(spectra).all()):
         raise InputError(
-            f"{file} must hold 1 to {MOST_CENTROIDS} centroids, with no missing value. Correct the file."
+            f"{file} must hold 1 to {MAX_CENTROIDS} centroids, with no missing value. Correct the file."
         )
     if len(wavelengths) != bands or not (np.diff(wavelengths) > 0).all():
         raise InputError(
@@ -87,7 +87,7 @@ def write_centroids(centroids: Centroids, file: Path) -> None:
         "wavelengths": centroids.wavelengths.tolist(),
         "spectra": centroids.spectra.tolist(),
     }
-    with replacing(file) as draft:
+    with atomic_write(file) as draft:
         draft.write_text(json.dumps(content) + "\n", encoding="utf-8")
 
 

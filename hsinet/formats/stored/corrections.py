@@ -14,7 +14,7 @@ from urllib.parse import quote
 import numpy as np
 
 from hsinet.errors import InputError
-from hsinet.formats.atomic import replacing
+from hsinet.formats.atomic import atomic_write
 
 # Version 2 had no edits or heartwood_switched. Version 1 also had no roi, others, seen, plants, heartwood_aside or
 # restoring strokes.
@@ -90,7 +90,7 @@ class Corrections:
     edits: tuple[Edit, ...] = ()  # in the order in which they were made
 
     @property
-    def by_hand(self) -> bool:
+    def is_reviewed(self) -> bool:
         """Whether a reviewer has given a verdict or changed anything."""
         return replace(self, shape=None, plants={}) != Corrections()
 
@@ -148,12 +148,12 @@ def write_corrections(file: Path, corrections: Corrections, roi: str = "") -> No
     entries = [
         entry.to_json() | {"roi": kind}
         for kind, entry in sorted(kinds.items(), key=lambda pair: pair[0] != roi)
-        if entry.by_hand or entry.plants
+        if entry.is_reviewed or entry.plants
     ]
     if not entries:
         file.unlink(missing_ok=True)
         return
-    with replacing(file) as draft:
+    with atomic_write(file) as draft:
         draft.write_text(json.dumps(entries[0] | {"others": entries[1:]}) + "\n", encoding="utf-8")
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from hsinet.errors import InputError, some
-from hsinet.formats.atomic import replacing
+from hsinet.errors import InputError, first_few
+from hsinet.formats.atomic import atomic_write
 from hsinet.formats.scan_files import ScanFiles
 from hsinet.formats.stored.corrections import (
     Corrections,
@@ -21,7 +21,7 @@ from hsinet.formats.stored.corrections import (
     read_corrections,
     write_corrections,
 )
-from hsinet.formats.stored.settings import CLASS, KIND, VERSION_1_KINDS, with_kinds
+from hsinet.formats.stored.settings import CLASS, KIND, VERSION_1_KINDS, replace_targets_by_kinds
 
 FORMAT_VERSION = 2  # version 1 named classes by their import paths
 ROWS_VERSION = 1
@@ -88,7 +88,7 @@ def write_record(record: Record, table: Path) -> None:
     content = {"format_version": FORMAT_VERSION, **asdict(record)}
     for source in content["sources"].values():
         source.update({key: _relative_path(source[key], table.parent) for key in _PATHS if source[key]})
-    with replacing(record_file(table)) as draft:
+    with atomic_write(record_file(table)) as draft:
         draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
@@ -102,7 +102,7 @@ def read_record(table: Path) -> Record | None:
         version = content.pop("format_version")
         if version <= FORMAT_VERSION:
             if version == 1:
-                content["settings"] = with_kinds(content["settings"], VERSION_1_KINDS)
+                content["settings"] = replace_targets_by_kinds(content["settings"], VERSION_1_KINDS)
             for name, source in content["sources"].items():
                 if Path(name).anchor or ".." in Path(name).parts:  # maps are named after their scans
                     raise ValueError(f"the scan name {name} leads out of its folder")
@@ -125,7 +125,7 @@ def write_rows(rows: ScanRows, table: Path, name: str) -> None:
     arrays = {key: array for key, array in arrays.items() if array is not None}
     arrays["thumbnail"] = np.frombuffer(content.pop("thumbnail"), np.uint8)
     arrays["rest"] = np.frombuffer(json.dumps(content, default=np.generic.item).encode(), np.uint8)
-    with replacing(_rows_file(table, name)) as draft:
+    with atomic_write(_rows_file(table, name)) as draft:
         np.savez(draft, **arrays)
 
 
@@ -166,7 +166,7 @@ class SavedCorrections:
     roi: str
 
     @classmethod
-    def of(cls, table: Path | None, record: Record) -> "SavedCorrections":
+    def from_record(cls, table: Path | None, record: Record) -> "SavedCorrections":
         """Return the corrections of ``table`` for the kind of region that its ``record`` names."""
         roi = record.settings.get("roi", {})
         kind = str(roi.get(CLASS) or roi.get(KIND))
@@ -186,7 +186,7 @@ class SavedCorrections:
     def pin(self, name: str, rows: ScanRows) -> None:
         """Add the plant numbers and the accepted masks' digest from ``rows`` to the scan's saved corrections."""
         saved = self.read(name)
-        updated = pinned(saved, rows)
+        updated = pin_corrections(saved, rows)
         if updated != saved:
             self.write(name, updated)
 
@@ -200,16 +200,16 @@ class SavedCorrections:
             with suppress(InputError):  # a damaged file is named when its scan is read
                 corrections = self.read(name)
                 self.write(name, corrections)
-                if corrections.by_hand:
+                if corrections.is_reviewed:
                     corrected.append(name)
         note = (
-            f"The verdicts and corrections of {some(corrected)} were made under roi={self.roi}, and are kept "
+            f"The verdicts and corrections of {first_few(corrected)} were made under roi={self.roi}, and are kept "
             "for when you use that setting again. Review the new masks."
         )
         return [note] if corrected else []
 
 
-def pinned(corrections: Corrections, rows: ScanRows) -> Corrections:
+def pin_corrections(corrections: Corrections, rows: ScanRows) -> Corrections:
     """Return the corrections with the plant numbers of ``rows`` and, if accepted, the digest of their masks.
 
     Call this before the masks change. Plants then keep their numbers, and an acceptance applies only to the masks

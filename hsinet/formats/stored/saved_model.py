@@ -29,7 +29,7 @@ class SavedModel:
     description: Mapping[str, Any]  # JSON; "kind" says which loader it is for
     arrays: Mapping[str, np.ndarray]  # under names like paths: "0/model/intercept"
 
-    def under(self, prefix: str) -> dict[str, np.ndarray]:
+    def arrays_with_prefix(self, prefix: str) -> dict[str, np.ndarray]:
         """Return the arrays whose names start with ``prefix``, with that prefix removed from their names."""
         return {
             name.removeprefix(prefix): array for name, array in self.arrays.items() if name.startswith(prefix)
@@ -81,15 +81,15 @@ class SavedModel:
         except InputError:
             raise
         except Exception as error:
-            raise damaged(folder, error) from error
+            raise damaged_model_error(folder, error) from error
 
 
-def damaged(folder: Path, error: Exception) -> InputError:
+def damaged_model_error(folder: Path, error: Exception) -> InputError:
     """Build the error for a saved model that cannot be loaded because of ``error``."""
     return InputError(f"The model in {folder} is damaged ({error}). Copy the folder again, or train again.")
 
 
-def describe_bands(bands: Bands) -> dict[str, Any]:
+def bands_to_json(bands: Bands) -> dict[str, Any]:
     """Convert bands to the JSON entries of a saved model: the wavelengths, and each tissue's name and band count."""
     return {
         "wavelengths": bands.wavelengths.tolist(),
@@ -97,7 +97,7 @@ def describe_bands(bands: Bands) -> dict[str, Any]:
     }
 
 
-def described_bands(description: Mapping[str, Any]) -> Bands:
+def bands_from_json(description: Mapping[str, Any]) -> Bands:
     """Rebuild the bands from a saved model's description. Raises ValueError if they are inconsistent or too many."""
     names, counts = zip(*description["tissues"], strict=True)
     if sum(counts) > COLUMNS or max(map(len, names)) > HEADER_LETTERS:  # each name is repeated for each band
@@ -162,12 +162,12 @@ class ScanMethod:
         return cls(str(content["roi"]), settings, pixels, pattern and str(pattern), centroids, corrections)
 
 
-def describe_method(method: ScanMethod | None) -> dict[str, Any]:
+def scan_method_to_json(method: ScanMethod | None) -> dict[str, Any]:
     """Convert an extraction method, or None, to its JSON entry in a saved model's description."""
     return {"extraction": method and method.to_json()}
 
 
-def described_method(description: Mapping[str, Any]) -> ScanMethod | None:
+def scan_method_from_json(description: Mapping[str, Any]) -> ScanMethod | None:
     """Return the extraction method in a saved model's description, or None if the model has none.
 
     A description without the entry is from hsinet 0.1.0, which averaged whole scans.

@@ -59,20 +59,20 @@ VERSION_1_DEFAULTS: dict[str, Settings] = {
 
 def from_version_1(node: Any) -> Any:
     """Migrate settings from a file of format version 1: replace class paths by kinds, and add the old defaults."""
-    named = with_kinds(node, VERSION_1_KINDS)
-    return rewritten(named, lambda settings: VERSION_1_DEFAULTS.get(settings.get(KIND, ""), {}) | settings)
+    named = replace_targets_by_kinds(node, VERSION_1_KINDS)
+    return map_settings(named, lambda settings: VERSION_1_DEFAULTS.get(settings.get(KIND, ""), {}) | settings)
 
 
-def rewritten(node: Any, rewrite: Callable[[Settings], Settings]) -> Any:
+def map_settings(node: Any, rewrite: Callable[[Settings], Settings]) -> Any:
     """Copy nested dicts and lists, passing each dict through ``rewrite``, the innermost first."""
     if isinstance(node, Mapping):
-        return rewrite({key: rewritten(value, rewrite) for key, value in node.items()})
+        return rewrite({key: map_settings(value, rewrite) for key, value in node.items()})
     if isinstance(node, list | tuple):
-        return [rewritten(value, rewrite) for value in node]
+        return [map_settings(value, rewrite) for value in node]
     return node
 
 
-def own_classes(node: Any) -> list[str]:
+def user_class_paths(node: Any) -> list[str]:
     """Return the import paths of the user's own classes that nested stored settings name."""
     found: list[str] = []
 
@@ -81,11 +81,11 @@ def own_classes(node: Any) -> list[str]:
             found.append(str(settings.get(CLASS)))
         return settings
 
-    rewritten(node, collect)
+    map_settings(node, collect)
     return found
 
 
-def with_kinds(node: Any, kinds_by_path: Mapping[str, str]) -> Any:
+def replace_targets_by_kinds(node: Any, kinds_by_path: Mapping[str, str]) -> Any:
     """Copy nested settings with every ``_target_`` replaced by its kind. An unlisted path is a user's own class."""
 
     def replace_target(settings: Settings) -> Settings:
@@ -95,4 +95,4 @@ def with_kinds(node: Any, kinds_by_path: Mapping[str, str]) -> Any:
         path = str(settings.pop("_target_"))
         return settings | ({KIND: kinds_by_path[path]} if path in kinds_by_path else {KIND: OWN, CLASS: path})
 
-    return rewritten(node, replace_target)
+    return map_settings(node, replace_target)

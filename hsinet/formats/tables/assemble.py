@@ -13,15 +13,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.bands import Bands
-from hsinet.formats.cubes.files import header_of, is_cube
-from hsinet.formats.headers import Columns, sort_columns
+from hsinet.formats.cubes.files import find_header, is_cube
+from hsinet.formats.headers import Columns, classify_columns
 from hsinet.formats.numbers import is_number
 from hsinet.formats.spectrometers import is_spectrometer_file, read_spectra
 from hsinet.formats.spectrometers.spectrum import refuse_unsupported_format
 from hsinet.formats.tables import limits
-from hsinet.formats.tables.conditions import header_in
+from hsinet.formats.tables.conditions import condition_column
 from hsinet.formats.tables.labels import as_text, header_key, summary_rows, to_labels
 from hsinet.formats.tables.numbers import NO_NAME, Origin, to_numbers
 from hsinet.formats.tables.table import Table
@@ -48,7 +48,7 @@ def table_from_frame(frame: pd.DataFrame, origin: Origin, unit: str = "", copy: 
     """
     limits.check_shape(origin.source, *frame.shape)
     headers = [as_text(header) for header in frame.columns.tolist()]
-    columns = sort_columns(headers, origin.source, unit, numbered=True)
+    columns = classify_columns(headers, origin.source, unit, numbered=True)
     block = frame.iloc[:, as_slice(columns.spectrum)]
     if all(pd.api.types.is_numeric_dtype(kind) for kind in set(block.dtypes.tolist())):
         spectra = block.to_numpy(dtype=float)
@@ -105,7 +105,7 @@ def pivot_long_table(table: Table, conditions: Sequence[str]) -> Table:
     """
     trait = _find_header(table, _TRAIT)
     value = _find_header(table, _VALUE)
-    if trait is None or value is None or any(header_in(table, rule) == trait for rule in conditions):
+    if trait is None or value is None or any(condition_column(table, rule) == trait for rule in conditions):
         return table
     codes, names = pd.factorize(to_labels(table.facts[trait], NO_NAME))
     if not 0 < len(names) <= _MAX_TRAITS or all(map(is_number, names)):
@@ -123,8 +123,8 @@ def pivot_long_table(table: Table, conditions: Sequence[str]) -> Table:
         if differing[name] or (name == value and len(names) > 1):
             cause = (
                 f"{table.source}: {name!r} belongs to several traits, which the column {trait!r} names: "
-                f"{some(names, 12)}. Use those names, as in --target {shlex.quote(names[0])}. Or keep only the rows "
-                f"of one trait, with --where {shlex.quote(f'{trait}={names[0]}')}."
+                f"{first_few(names, 12)}. Use those names, as in --target {shlex.quote(names[0])}. Or keep only "
+                f"the rows of one trait, with --where {shlex.quote(f'{trait}={names[0]}')}."
             )
             facts[name] = pd.Series(np.nan, wide.facts.index)
             conflicts[name] = np.full(len(wide), cause, object)
@@ -137,7 +137,7 @@ def pivot_long_table(table: Table, conditions: Sequence[str]) -> Table:
         facts[header] = table.facts[value].reindex(rows).reset_index(drop=True)
         joined[header] = table.origin.take(np.where(rows < 0, first, rows))
     table.notes.append(
-        f"Each name in the column {trait!r} of {table.source} is read as a trait: {some(names, 12)}. "
+        f"Each name in the column {trait!r} of {table.source} is read as a trait: {first_few(names, 12)}. "
         f"That makes {len(wide):,} rows, with one column for each trait."
     )
     return replace(wide, facts=pd.DataFrame(facts), joined=joined, conflicts=conflicts)
@@ -184,7 +184,7 @@ def is_instrument_file(path: Path) -> bool:
             f"{path} is a cube, not a table. Make a table of spectra from it with hsinet extract."
         )
     known = is_spectrometer_file(path) and not path.suffix[1:].isdigit()
-    return known or header_of(path) == path
+    return known or find_header(path) == path
 
 
 def read_instrument_file(path: Path, encoding: str | None = None) -> Table:
@@ -198,7 +198,9 @@ def read_instrument_file(path: Path, encoding: str | None = None) -> Table:
     facts = pd.DataFrame([{"id": spectrum.name, **spectrum.facts} for spectrum in spectra])
     notes = list(dict.fromkeys(note for spectrum in spectra for note in spectrum.notes))
     fact_count = facts.shape[1]
-    columns = Columns(Bands.of(nm), fact_count + np.arange(len(nm)), list(range(fact_count)), notes)
+    columns = Columns(
+        Bands.from_wavelengths(nm), fact_count + np.arange(len(nm)), list(range(fact_count)), notes
+    )
     origin = Origin(str(path), "row", np.arange(len(spectra)) + 1)
     values = np.array([spectrum.values for spectrum in spectra])
     return assemble_table(list(facts), columns, [cells for _, cells in facts.items()], values, origin)

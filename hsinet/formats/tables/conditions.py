@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.numbers import parse_with_either_mark
 from hsinet.formats.tables.labels import as_text, label_key
 from hsinet.formats.tables.table import Table
@@ -14,10 +14,10 @@ from hsinet.formats.tables.table import Table
 Conditions: TypeAlias = str | Sequence[str] | Mapping[str, Any]
 
 
-def spelt(flag: str, given: Conditions | None) -> list[str]:
+def normalise_conditions(flag: str, given: Conditions | None) -> list[str]:
     """Convert conditions to a list of ``COLUMN=VALUE`` strings. ``flag`` is named if one has another form.
 
-    >>> spelt("--where", {"site": ["A", "B"], "year": 2021.0})
+    >>> normalise_conditions("--where", {"site": ["A", "B"], "year": 2021.0})
     ['site=A', 'site=B', 'year=2021']
     """
     if isinstance(given, Mapping):
@@ -33,12 +33,12 @@ def spelt(flag: str, given: Conditions | None) -> list[str]:
     return conditions
 
 
-def header_in(table: Table, condition: str) -> str | None:
+def condition_column(table: Table, condition: str) -> str | None:
     """Return the header of the column that a ``COLUMN=VALUE`` condition names, or None if the table lacks it."""
     return table.find(_split_condition(table, condition)[0])
 
 
-def chosen_rows(table: Table, flag: str, conditions: Sequence[str]) -> np.ndarray:
+def rows_matching(table: Table, flag: str, conditions: Sequence[str]) -> np.ndarray:
     """Return a mask (rows,) of the rows that meet the ``COLUMN=VALUE`` conditions given with ``flag``.
 
     A row must match one of the values given for each column. A condition that matches no row is refused.
@@ -50,12 +50,12 @@ def chosen_rows(table: Table, flag: str, conditions: Sequence[str]) -> np.ndarra
             hint = f" Repeat {flag} for several values." if "," in value else ""
             raise InputError(
                 f"{flag} {condition} matches no row of {table.source}. "
-                f"The column {table.column(name)!r} holds {some(values, 12) or 'nothing'}.{hint}"
+                f"The column {table.column(name)!r} holds {first_few(values, 12) or 'nothing'}.{hint}"
             )
     rows = _match_all(table, conditions)
     if not rows.any():
         raise InputError(
-            f"No row of {table.source} meets all of {some(conditions)} at once. Leave out one {flag} condition."
+            f"No row of {table.source} meets all of {first_few(conditions)} at once. Leave out one {flag} condition."
         )
     return rows
 
@@ -65,7 +65,7 @@ def filter_duplicate_ids(sheet: Table, key: str, conditions: Sequence[str]) -> T
 
     ``key`` is the id column. The rows that meet the conditions are kept. An id with no such row keeps its first row.
     """
-    applicable = [rule for rule in conditions if header_in(sheet, rule)]
+    applicable = [rule for rule in conditions if condition_column(sheet, rule)]
     if not applicable:
         return sheet
     meets = _match_all(sheet, applicable)
@@ -77,7 +77,7 @@ def _match_all(table: Table, conditions: Sequence[str]) -> np.ndarray:
     """Return a mask (rows,) of the rows that match, in every column that ``conditions`` name, one of its values."""
     by_column: dict[str | None, np.ndarray] = {}
     for condition in conditions:
-        header = header_in(table, condition)
+        header = condition_column(table, condition)
         by_column[header] = by_column.get(header, False) | _match_condition(table, condition)
     return np.logical_and.reduce(list(by_column.values()))
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from hsinet.errors import InputError
-from hsinet.formats.headers import Columns, sort_columns
+from hsinet.formats.headers import Columns, classify_columns
 from hsinet.formats.numbers import MISSING, decimal_mark
 from hsinet.formats.tables import layout, limits
 from hsinet.formats.tables.assemble import assemble_table
@@ -23,7 +23,7 @@ from hsinet.formats.tables.labels import as_text
 from hsinet.formats.tables.limits import read_unpacked
 from hsinet.formats.tables.numbers import Origin
 from hsinet.formats.tables.table import Table
-from hsinet.formats.tables.write import restore
+from hsinet.formats.tables.write import unescape_formulas
 from hsinet.formats.text import decode
 
 _SLAB_BYTES = 2**25  # parsed at a time, since Arrow needs several times as much memory as its input
@@ -125,8 +125,10 @@ def read_delimited(path: Path, encoding: str | None = None) -> Table:
     if encoding or not data.isascii():
         data = decode(data, str(path), encoding).encode()
     table = _parse_text(data, str(path))
-    names = restore(pd.Series(table.facts.columns, dtype=str))
-    columns = (restore(cells) if cells.dtype == "str" else cells for _, cells in table.facts.items())
+    names = unescape_formulas(pd.Series(table.facts.columns, dtype=str))
+    columns = (
+        unescape_formulas(cells) if cells.dtype == "str" else cells for _, cells in table.facts.items()
+    )
     facts = pd.DataFrame(dict(zip(names, columns, strict=True)), index=table.facts.index)
     return replace(table, facts=facts)
 
@@ -136,7 +138,7 @@ def _parse_text(data: bytes, source: str) -> Table:
     head = _first_lines(data)
     if not head:
         raise InputError(f"{source} is empty. Check that it is the right file.")
-    separator = separator_of(head)
+    separator = guess_separator(head)
     limits.check(source, max((line.count(separator) for line in head), default=0), limits.COLUMNS, "columns")
     origin = Origin(
         source, "line", np.arange(1, len(head) + 1), ambiguous_marks=".," if separator == ";" else ","
@@ -165,7 +167,7 @@ def _first_lines(data: bytes, most_bytes: int = _HEAD_BYTES) -> list[str]:
     return lines
 
 
-def separator_of(head: list[str]) -> str:
+def guess_separator(head: list[str]) -> str:
     """Guess a text table's separator from its first lines: the tab, semicolon, comma or bar that most lines have.
 
     Commas may be decimal marks, so they count only in lines that have equally many, and they lose ties. If there is
@@ -224,12 +226,12 @@ def _read_regular(data: bytes, head: list[str], separator: str, origin: Origin) 
     if layout.footer_rows([header, *ending], certain=False) or not (header[0] or body[0][0]):
         return None
     headers = [as_text(cell) for cell in header]
-    columns = sort_columns(headers, origin.source)
+    columns = classify_columns(headers, origin.source)
     if not len(columns.spectrum):
         longer_head = _first_lines(data, len(data))
         if len(longer_head) > len(head):  # the wavelengths may run down the first column
             return _read_regular(data, longer_head, separator, origin)
-        columns = sort_columns(headers, origin.source, numbered=True)
+        columns = classify_columns(headers, origin.source, numbered=True)
     origin = replace(origin, decimal=decimal_mark(chain.from_iterable(body)))
     if len(columns.spectrum) and origin.decimal is None and "." in origin.ambiguous_marks:
         return None

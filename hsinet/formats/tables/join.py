@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.bands import Bands
 from hsinet.formats.numbers import MISSING, is_number, parse_with_either_mark
 from hsinet.formats.tables.labels import as_text, header_key, label_key, to_labels
-from hsinet.formats.tables.matching import Match, first_row_by_id, match
+from hsinet.formats.tables.matching import Match, first_row_by_id, match_ids
 from hsinet.formats.tables.numbers import NO_NAME
 from hsinet.formats.tables.table import Table
 
@@ -100,8 +100,9 @@ def missing_key_error(table: Table, sheet: Table, names: Sequence[str]) -> Input
     for name in filter(table.parts, names):
         lacking = [part for part in name.split(":") if not sheet.find(part)]
         return InputError(
-            f"{sheet.source} has no column {some(lacking)} to join on. Its columns are {some(sheet.facts, 12)}. "
-            f"If it has other names for these columns, add them: --id {shlex.quote(name + '=COLUMN:COLUMN')}"
+            f"{sheet.source} has no column {first_few(lacking)} to join on. Its columns are "
+            f"{first_few(sheet.facts, 12)}. If it has other names for these columns, add them: --id "
+            f"{shlex.quote(name + '=COLUMN:COLUMN')}"
         )
     fault = f"{sheet.source} has no column {' or '.join(map(repr, names))} to join on."
     if cure := two_column_advice(table, sheet):
@@ -114,7 +115,7 @@ def missing_key_error(table: Table, sheet: Table, names: Sequence[str]) -> Input
         )
     else:
         best = "COLUMN"
-        cure = f"Its columns are {some(sheet.facts, 12)}. Add the name of the one that holds the ids"
+        cure = f"Its columns are {first_few(sheet.facts, 12)}. Add the name of the one that holds the ids"
     return InputError(f"{fault} {cure}: --id {shlex.quote('='.join([*names, best]))}")
 
 
@@ -132,12 +133,12 @@ def join_sheet(table: Table, ours: str, sheet: Table, theirs: str) -> tuple[Tabl
     """
     ids = identifiers(table, ours)
     sheet_ids = identifiers(sheet, theirs)
-    found = match(ids, sheet_ids, scan_numbers=not (table.parts(ours) and sheet.parts(theirs)))
+    found = match_ids(ids, sheet_ids, scan_numbers=not (table.parts(ours) and sheet.parts(theirs)))
     if not found.count:
         raise InputError(
-            f"No {ours!r} of {table.source} ({some(filter(None, ids), 3)}) is among the {theirs!r} of "
-            f"{sheet.source} ({some(filter(None, sheet_ids), 3)}). Write the ids the same way in both files, or name "
-            "other columns with --id."
+            f"No {ours!r} of {table.source} ({first_few(filter(None, ids), 3)}) is among the {theirs!r} of "
+            f"{sheet.source} ({first_few(filter(None, sheet_ids), 3)}). Write the ids the same way in both files, "
+            "or name other columns with --id."
         )
     if found.rival is not None:
         row = int(np.argmax((found.rival.rows >= 0) & (found.rival.rows != found.rows)))
@@ -201,7 +202,7 @@ def _candidate_id_columns(table: Table, sheet: Table) -> dict[str, Match]:
     assert table.ids is not None
     fits = {}
     for name in sheet.facts.columns[:50]:
-        found = match(table.ids, to_labels(sheet.facts[name], ()))
+        found = match_ids(table.ids, to_labels(sheet.facts[name], ()))
         if 2 * found.partners > min(len(sheet), len(set(found.samples))):
             fits[name] = found
     return fits
@@ -293,7 +294,7 @@ def _join_notes(
         ("Duplicate in the sheet", duplicates),
     ):
         if names:
-            notes[0] += f" {what}: {some(names, 3)}."
+            notes[0] += f" {what}: {first_few(names, 3)}."
     if {name.lstrip("0") for name in only_in_table} & {name.lstrip("0") for name in only_in_sheet}:
         notes.append(
             "Some unmatched ids differ only in leading zeros, such as 007 and 7. A spreadsheet program may have "
@@ -331,7 +332,7 @@ def _matched_sheet_rows(table: Table, join: Join) -> np.ndarray:
     """Return the positions of the lab sheet's rows that match a row of ``table``."""
     if table.find(join.ours) is None:
         return np.empty(0, int)
-    rows = match(identifiers(table, join.ours), identifiers(join.sheet, join.theirs)).rows
+    rows = match_ids(identifiers(table, join.ours), identifiers(join.sheet, join.theirs)).rows
     return rows[rows >= 0]
 
 
@@ -349,7 +350,9 @@ def _lab_only_samples(join: Join, parts: Sequence[Table], traits: Sequence[str])
         rows = sorted(candidates.difference(*(_matched_sheet_rows(part, join).tolist() for part in parts)))
     facts = pd.DataFrame({join.ours: ids[rows]}, dtype=object)
     origin = sheet.origin.take(np.array(rows, int))
-    return Table(facts, np.empty((len(rows), 0)), Bands.of([]), sheet.rows[rows], origin, [], ids[rows])
+    return Table(
+        facts, np.empty((len(rows), 0)), Bands.from_wavelengths([]), sheet.rows[rows], origin, [], ids[rows]
+    )
 
 
 def _append_rows(table: Table, part: Table) -> Table:

@@ -110,7 +110,7 @@ def _may_repeat(texts: pa.LargeStringArray, longest: int) -> bool:
     return bool((hashes[1:] == hashes[:-1]).any())
 
 
-def lookalikes(labels: np.ndarray) -> list[tuple[str, str]]:
+def find_similar_labels(labels: np.ndarray) -> list[tuple[str, str]]:
     """Find different labels that may be the same name, and return at most two example pairs.
 
     One pair differs only in case. The other differs in leading zeros or punctuation, as ``F-07`` and ``F7`` do.

@@ -10,7 +10,7 @@ import pandas as pd
 
 from hsinet.errors import InputError
 from hsinet.formats.bands import unit_in_heading
-from hsinet.formats.headers import sort_columns
+from hsinet.formats.headers import classify_columns
 from hsinet.formats.numbers import decimal_mark, is_number
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.assemble import table_from_frame
@@ -165,7 +165,7 @@ def is_transposed(rows: Sequence[Row]) -> bool:
     """
     names = [as_text(row[0]) for row in rows]
     try:
-        bands = sort_columns(names[1:], "", unit_in_heading(names[0])).spectrum + 1
+        bands = classify_columns(names[1:], "", unit_in_heading(names[0])).spectrum + 1
     except InputError:  # the same number twice
         return False
     if not len(bands) or len(rows[0]) < 2:
@@ -205,7 +205,7 @@ def _could_be_header(row: Row) -> bool:
 def _has_bands(row: Row) -> bool:
     """Whether a row's cells are wavelengths in order, as in a header. A row of raw counts is not in order."""
     try:
-        positions = sort_columns([as_text(cell) for cell in row[:200]], "").spectrum
+        positions = classify_columns([as_text(cell) for cell in row[:200]], "").spectrum
     except InputError:
         return False
     return len(positions) > 0 and np.mean(np.abs(np.diff(positions)) == 1) > 0.8

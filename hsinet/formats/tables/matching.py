@@ -62,7 +62,7 @@ def name_codes(*columns: np.ndarray) -> list[np.ndarray]:
     return np.split(codes, ends)
 
 
-def match(ids: np.ndarray, sheet_ids: np.ndarray, scan_numbers: bool = True) -> Match:
+def match_ids(ids: np.ndarray, sheet_ids: np.ndarray, scan_numbers: bool = True) -> Match:
     """Match a table's ``ids`` to ``sheet_ids``, allowing for scan numbers and for a prefix on one side only.
 
     Whole ids are tried first. Next, ``LMP-406_2`` is tried as a scan of ``LMP-406``, and either side may write only

@@ -17,7 +17,7 @@ from hsinet.formats.numbers import (
     find_missing_codes,
     is_number,
     matches_missing_code,
-    number,
+    parse_number,
 )
 
 
@@ -102,7 +102,7 @@ def to_numbers(column: pd.Series, origin: Origin, where: Callable[[int], str]) -
     codes, distinct = pd.factorize(column)
     cells = distinct.tolist()
     mark = decimal_mark(cells) or origin.decimal
-    values = [number(cell, mark or ".") for cell in cells]
+    values = [parse_number(cell, mark or ".") for cell in cells]
     for index, cause in _find_unclear_cells(cells, values, mark, origin.ambiguous_marks):
         raise InputError(f"{where(int(np.argmax(codes == index)))} holds {str(cells[index])[:60]!r}, {cause}")
     return np.array([*values, math.nan], dtype=float)[codes]

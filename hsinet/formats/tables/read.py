@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from hsinet.errors import InputError, some
-from hsinet.formats.cubes.files import header_of
+from hsinet.errors import InputError, first_few
+from hsinet.formats.cubes.files import find_header
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.assemble import (
     is_instrument_file,
@@ -19,7 +19,13 @@ from hsinet.formats.tables.assemble import (
     read_instrument_file,
     table_from_frame,
 )
-from hsinet.formats.tables.conditions import Conditions, chosen_rows, filter_duplicate_ids, header_in, spelt
+from hsinet.formats.tables.conditions import (
+    Conditions,
+    condition_column,
+    filter_duplicate_ids,
+    normalise_conditions,
+    rows_matching,
+)
 from hsinet.formats.tables.delimited import read_delimited
 from hsinet.formats.tables.join import (
     Join,
@@ -76,7 +82,7 @@ def read_table(
             f"A table is a path or a DataFrame, not {type(source).__name__}. "
             "For an array of spectra, use pd.DataFrame(spectra, columns=wavelengths)."
         )
-    conditions = spelt("--where", where)
+    conditions = normalise_conditions("--where", where)
     others = as_source_list(join)
     encoded = file_encodings([source, *others], encoding)
     if _is_workbook(source):
@@ -97,7 +103,9 @@ def read_table(
     # Rows are filtered before the join, as if the user had deleted them. But a condition on a column with empty cells
     # waits until after the join, since a lab sheet may fill those cells.
     early = [
-        rule for rule in conditions if (name := header_in(table, rule)) and table.facts[name].notna().all()
+        rule
+        for rule in conditions
+        if (name := condition_column(table, rule)) and table.facts[name].notna().all()
     ]
     table = _filter_rows(table, early)
     joins: list[Join] = []
@@ -108,7 +116,7 @@ def read_table(
     last = table.rows.max()
     if key and lab_only:
         table = add_lab_only_rows(table, key, joins, lab_only)
-        table = table.take(chosen_rows(table, "--where", early)) if early else table
+        table = table.take(rows_matching(table, "--where", early)) if early else table
     table = _filter_rows(table, [rule for rule in conditions if rule not in early])
     added = np.count_nonzero(table.rows > last)
     if added:
@@ -190,7 +198,7 @@ def file_encodings(given: list[Any], encoding: str | None) -> dict[str, str | No
     if len(texts) == 1:
         return {texts[0]: encoding}
     return assign_encodings(
-        {name: read_unpacked(header_of(Path(name)) or Path(name)) for name in texts}, encoding
+        {name: read_unpacked(find_header(Path(name)) or Path(name)) for name in texts}, encoding
     )
 
 
@@ -198,8 +206,8 @@ def _filter_rows(table: Table, conditions: list[str]) -> Table:
     """Return the rows that meet the ``--where`` conditions, and note how many they are."""
     if not conditions:
         return table
-    rows = chosen_rows(table, "--where", conditions)
-    table.notes.append(f"Kept {rows.sum():,} of {len(table):,} rows, by --where {some(conditions)}.")
+    rows = rows_matching(table, "--where", conditions)
+    table.notes.append(f"Kept {rows.sum():,} of {len(table):,} rows, by --where {first_few(conditions)}.")
     return table.take(rows)
 
 
@@ -214,9 +222,9 @@ def _join_sheets(
     if key is None:
         shared = [name for name in table.facts if any(sheet.find(name) for sheet in sheets)]
         hint = (
-            f"It shares {some(shared)} with {sheets[0].source}."
+            f"It shares {first_few(shared)} with {sheets[0].source}."
             if shared
-            else f"Its columns are {some(table.facts)}."
+            else f"Its columns are {first_few(table.facts)}."
         )
         raise InputError(
             f"--join needs --id, as {table.source} has no column named 'id'. {hint}"
@@ -246,7 +254,7 @@ def _is_text(source: Source) -> bool:
         return False
     form = _file_signature(Path(source))
     if form is None:
-        return header_of(Path(source)) is not None
+        return find_header(Path(source)) is not None
     return form not in (*WORKBOOK_SIGNATURES, b"PAR1")
 
 
@@ -348,7 +356,7 @@ class TableInput:
     @property
     def flags(self) -> dict[str, Any]:
         """The flags ``id``, ``sheet``, ``where`` and ``encoding``, in the form that a run's record stores."""
-        where = spelt("--where", self.where) or None
+        where = normalise_conditions("--where", self.where) or None
         return {"id": self.id, "sheet": self.sheet, "where": where, "encoding": self.encoding}
 
 
@@ -360,6 +368,6 @@ def _unreviewed_disc_notes(table: Table) -> list[str]:
     waiting = table.ids[unjudged.to_numpy(bool) & np.isnan(table.spectra).all(axis=1)]
     note = (
         "Waiting for a review, and without spectra until you run hsinet review on this table: "
-        f"{len(waiting):,} of {len(table):,} discs ({some(waiting)})."
+        f"{len(waiting):,} of {len(table):,} discs ({first_few(waiting)})."
     )
     return [note] if len(waiting) else []

@@ -7,10 +7,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from hsinet.errors import InputError, some, suggest
+from hsinet.errors import InputError, first_few, suggest_choice
 from hsinet.formats.bands import Bands
 from hsinet.formats.numbers import MISSING
-from hsinet.formats.tables.labels import as_text, find_unknown_codes, header_key, lookalikes, to_labels
+from hsinet.formats.tables.labels import (
+    as_text,
+    find_similar_labels,
+    find_unknown_codes,
+    header_key,
+    to_labels,
+)
 from hsinet.formats.tables.numbers import NO_NAME, Origin, first_unusable, mostly_numbers, to_numbers
 
 
@@ -44,7 +50,7 @@ class Table:
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return f"Table({self.source!r}, {len(self)} rows, {len(self.bands)} bands, {some(self.facts)})"
+        return f"Table({self.source!r}, {len(self)} rows, {len(self.bands)} bands, {first_few(self.facts)})"
 
     def find(self, name: str) -> str | None:
         """Return the header of the non-spectral column ``name``, ignoring case and spaces, or None if there is none."""
@@ -52,7 +58,7 @@ class Table:
             matches = [header for header in self.facts.columns if same(header) == same(name)]
             if len(matches) > 1:
                 raise InputError(
-                    f"{self.source}: {name!r} could mean {some(matches)}. Type one of them exactly."
+                    f"{self.source}: {name!r} could mean {first_few(matches)}. Type one of them exactly."
                 )
             if matches:
                 return matches[0]
@@ -70,7 +76,7 @@ class Table:
             )
         sources = dict.fromkeys([self.source, *(origin.source for origin in self.joined.values())])
         raise InputError(
-            f"There is no column {name!r} in {' or '.join(sources)}. {suggest(name, self.facts)}"
+            f"There is no column {name!r} in {' or '.join(sources)}. {suggest_choice(name, self.facts)}"
         )
 
     def parts(self, name: str) -> list[str]:
@@ -89,7 +95,8 @@ class Table:
         if codes:
             unknown = pd.Series(names).isin(codes).to_numpy()
             self.note(
-                f"In {header!r}, {unknown.sum():,} rows hold a code for unknown ({some(codes)}), so they have no group."
+                f"In {header!r}, {unknown.sum():,} rows hold a code for unknown ({first_few(codes)}), so they have "
+                "no group."
             )
             names[unknown] = None
         return names
@@ -163,7 +170,7 @@ class Table:
         """Refuse a table without bands, or with a missing value, an infinity or a code such as -9999 in a spectrum."""
         if not len(self.bands):
             raise InputError(
-                f"{self.source} has no spectra: its headers ({some(self.facts)}) are not wavelengths. "
+                f"{self.source} has no spectra: its headers ({first_few(self.facts)}) are not wavelengths. "
                 "Give each band a column, named like 1069.5, X1069.5, Wave_1069 or 1069 nm."
             )
         gaps = np.isnan(self.spectra)
@@ -195,7 +202,7 @@ class Table:
         """Return a column as text labels (rows,), with None for the ``missing`` words, and report similar names."""
         cells = self.cells(name)
         names = to_labels(cells, missing, lambda twins: self.note(f"In {cells.name!r}, {twins}."))
-        for first, second in lookalikes(names):
+        for first, second in find_similar_labels(names):
             if first.casefold() == second.casefold():
                 raise InputError(
                     f"{self.where(int(np.argmax(names == second)))}: {cells.name!r} holds {second!r}, "

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from hsinet.errors import InputError, some, suggest
+from hsinet.errors import InputError, first_few, suggest_choice
 from hsinet.formats.numbers import is_number
 from hsinet.formats.tables import limits
 from hsinet.formats.tables.labels import as_text, header_key
@@ -37,12 +37,12 @@ def read_sheet(path: Path, name: str | None) -> Table:
     found = {name: table for name, table in tables.items() if len(table.bands)}
     found = found or {name: table for name, table in tables.items() if _holds_data(table)} or tables
     if len(found) > 1:
-        raise InputError(f"{path} has data on the sheets {some(found)}. Choose one with --sheet.")
+        raise InputError(f"{path} has data on the sheets {first_few(found)}. Choose one with --sheet.")
     ((chosen, table),) = found.items()
     others = [name for name in tables if name != chosen]
     if others:
         table.notes.append(
-            f"The other sheets ({some(others)}) are not part of this table. To read one instead, use --sheet."
+            f"The other sheets ({first_few(others)}) are not part of this table. To read one instead, use --sheet."
         )
     return table
 
@@ -93,7 +93,9 @@ def _iter_sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list]
                     sheet.name for sheet in sheets if header_key(sheet.name) == header_key(name)
                 ]
                 if not titles:
-                    raise InputError(f"{path} has no sheet {name!r}. {suggest(name, book.sheet_names)}")
+                    raise InputError(
+                        f"{path} has no sheet {name!r}. {suggest_choice(name, book.sheet_names)}"
+                    )
             for title in titles:
                 yield (
                     title,

@@ -15,21 +15,21 @@ import pyarrow as pa
 import pyarrow.csv
 
 from hsinet.errors import InputError
-from hsinet.formats.atomic import replacing
+from hsinet.formats.atomic import atomic_write
 
 _FORMULA = r"'*\s*[=+\-@]"
 _NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 
 
-def disarm(texts: pd.Series) -> pd.Series:
+def escape_formulas(texts: pd.Series) -> pd.Series:
     """Put an apostrophe before each text that a spreadsheet would run as a formula, such as ``=1+1``."""
     if texts.str.slice(0, 1).dropna().drop_duplicates().str.fullmatch(r"\w?").all():
         return texts
     return texts.mask(texts.str.match(_FORMULA) & ~texts.str.fullmatch(_NUMBER), "'" + texts)
 
 
-def restore(texts: pd.Series) -> pd.Series:
-    """Remove the apostrophes that :func:`disarm` put before texts that look like spreadsheet formulas."""
+def unescape_formulas(texts: pd.Series) -> pd.Series:
+    """Remove the apostrophes that :func:`escape_formulas` put before texts that look like spreadsheet formulas."""
     if not texts.str.startswith("'").any():
         return texts
     return texts.mask(texts.str.match("'" + _FORMULA), texts.str.slice(1))
@@ -74,7 +74,7 @@ def write_table(frame: pd.DataFrame, path: Path | str) -> None:
             "ends in .csv instead."
         )
     table = _to_arrow(frame, escape=suffix not in (".parquet", ".xlsx"))
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         if suffix == ".parquet":
             import pyarrow.parquet
 
@@ -102,10 +102,11 @@ def _to_arrow(frame: pd.DataFrame, escape: bool) -> pa.Table:
     for i in set(range(len(headers))) - set(arrays):
         column = frame.iloc[:, i].infer_objects()
         if not pd.api.types.is_numeric_dtype(column):
-            column = disarm(column.astype(str)) if escape else column.astype(str)
+            column = escape_formulas(column.astype(str)) if escape else column.astype(str)
         arrays[i] = pa.array(column, from_pandas=True)
     return pa.table(
-        [arrays[i] for i in range(len(headers))], names=(disarm(headers) if escape else headers).tolist()
+        [arrays[i] for i in range(len(headers))],
+        names=(escape_formulas(headers) if escape else headers).tolist(),
     )
 
 

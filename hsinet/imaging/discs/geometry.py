@@ -147,7 +147,7 @@ def _best_path(score: np.ndarray, cost: np.ndarray) -> np.ndarray:
     return np.array(path[::-1])
 
 
-def inside(outline: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def polygon_mask(outline: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """A (lines, samples) mask of the pixels whose centres lie inside a (points, 2) polygon, by the even-odd rule."""
     start = outline
     end = np.roll(outline, -1, axis=0)

@@ -14,8 +14,8 @@ from scipy import ndimage
 from hsinet.imaging.discs.colour import minimum_wood_sd, robust_whitening
 from hsinet.imaging.discs.geometry import (
     downsample,
-    inside,
     outline,
+    polygon_mask,
     resample_boundary,
     roundness,
     sample_polar,
@@ -146,11 +146,14 @@ def _find_silhouette(
     # An angular shape with no rings at its rim may be a tray, with the disc on it.
     polygon = outline(pith, found.radii)
     if roundness(polygon) < 0.7:
-        tray = ndimage.binary_erosion(inside(polygon, rings.shape), iterations=2)
+        tray = ndimage.binary_erosion(polygon_mask(polygon, rings.shape), iterations=2)
         if tray.any() and abs(rings[_border_band(tray)].mean()) < 0.3 * clarity:
             on_tray = cues.search(tray)
             polygon = outline(pith, on_tray.radii)
-            if roundness(polygon) >= 0.7 and inside(polygon, rings.shape)[_border_band(tray)].mean() < 0.2:
+            if (
+                roundness(polygon) >= 0.7
+                and polygon_mask(polygon, rings.shape)[_border_band(tray)].mean() < 0.2
+            ):
                 return on_tray
     return found
 
@@ -202,7 +205,7 @@ class _SilhouetteCues:
             polar_evidence = sample_polar(evidence[nearest] + ring_evidence, self.pith, radii)[0][..., 0]
             score = np.where(in_image, polar_evidence, -1).cumsum(1) + 2 * edges
             boundary = trace_boundary(radii, score, stiffness=0.25 + 0.75 * clutter, reach=10)
-            within = inside(outline(self.pith, boundary), shape)
+            within = polygon_mask(outline(self.pith, boundary), shape)
             if np.mean(within != (disc > 0.5)) < 0.01 and not clutter:
                 break
             disc = within + 1e-9

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from hsinet.errors import InputError, number, whole
+from hsinet.errors import InputError, check_integer, check_number
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.discs.colour import find_defects, log_brightness, wood_colours
 from hsinet.imaging.discs.geometry import (
     cut_rays,
     downsample,
-    inside,
     outline,
     outline_to_radii,
+    polygon_mask,
     roundness,
     sample_polar,
     upsample_mask,
@@ -94,8 +94,8 @@ def find_disc(
     if heartwood is not None and not len(heartwood):
         heartwood = None
 
-    wood = inside(outer, image.shape)
-    heart = np.zeros_like(wood) if heartwood is None else inside(heartwood, image.shape) & wood
+    wood = polygon_mask(outer, image.shape)
+    heart = np.zeros_like(wood) if heartwood is None else polygon_mask(heartwood, image.shape) & wood
     defects = np.zeros_like(wood)
     if defect_limit is not None and wood.any():
         defects = find_defects(colours, rings, centre, wood, heart, defect_limit) & ~no_data
@@ -141,7 +141,7 @@ def _find_pith_and_edge(
     radii = np.abs(edge @ [1, 1j] - centre)
     if pith is not None or (middle is None and radii.min() >= 0.1 * radii.max()):
         return centre, colours, edge
-    wood = ndimage.binary_erosion(inside(edge, image.shape))
+    wood = ndimage.binary_erosion(polygon_mask(edge, image.shape))
     if not _shows_grain(directions, rings, wood):  # without visible grain, use the outline's middle
         return _find_pith_and_edge(image, directions, (edge.min(0) + edge.max(0)) / 2, outer)
     rows, columns = np.nonzero(wood)
@@ -222,10 +222,10 @@ class DiscRoi:
     margin: int = 1
 
     def __post_init__(self) -> None:
-        number("roi.min_contrast", self.min_contrast)
-        whole("roi.margin", self.margin, 0, 100)
+        check_number("roi.min_contrast", self.min_contrast)
+        check_integer("roi.margin", self.margin, 0, 100)
         if self.defect_limit is not None:
-            number("roi.defect_limit", self.defect_limit, least=1)
+            check_number("roi.defect_limit", self.defect_limit, least=1)
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
         """Label a disc's heartwood and sapwood, without defects, using any pith or outline that a reviewer moved.
@@ -256,9 +256,11 @@ class DiscRoi:
         lines: dict[str, Any] = {
             name: to_scan(getattr(disc, name)) for name in ("pith", "outer", "heartwood", "candidate")
         }
-        wood = inside(lines["outer"], scan.shape)
+        wood = polygon_mask(lines["outer"], scan.shape)
         heart = (
-            np.zeros_like(wood) if disc.heartwood is None else inside(lines["heartwood"], scan.shape) & wood
+            np.zeros_like(wood)
+            if disc.heartwood is None
+            else polygon_mask(lines["heartwood"], scan.shape) & wood
         )
         defects = upsample_mask(disc.defects, factor, scan.shape) & wood & ~corrections.restored(scan.shape)
         labels = np.zeros(scan.shape, np.uint8)

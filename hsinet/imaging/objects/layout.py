@@ -13,7 +13,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-from hsinet.errors import some
+from hsinet.errors import first_few
 from hsinet.imaging.foreground import border_pixels
 from hsinet.imaging.objects.mask import ObjectMask
 from hsinet.imaging.objects.splitting import Shapes
@@ -117,7 +117,7 @@ def counted_layout(shapes: Shapes, count: int, named: Mapping[int, str]) -> Layo
         layout.problems.append(f"The objects are numbered up to {names[-1]}, but roi.count is {count}.")
     elif pairs:
         # A correct count does not rule this out: a speck or a fragment may have been counted instead.
-        layout.problems.append(f"Object {some(pairs)} may be two that touch.")
+        layout.problems.append(f"Object {first_few(pairs)} may be two that touch.")
     elif np.mean(offsets > _MAX_OFFSET / 2) > 1 / 3:
         layout.regularity = 0.5
         layout.notes.append(
@@ -125,7 +125,7 @@ def counted_layout(shapes: Shapes, count: int, named: Mapping[int, str]) -> Layo
             "Identify them by the columns centre_x and centre_y."
         )
     elif off_row:
-        layout.problems.append(f"The row of object {some(off_row)} is unclear.")
+        layout.problems.append(f"The row of object {first_few(off_row)} is unclear.")
     return layout
 
 
@@ -404,14 +404,14 @@ def _empty_well_problems(
     ]
     if overhanging:
         problems.append(
-            f"The object in {some(overhanging)} reaches far into an empty well, and may belong there."
+            f"The object in {first_few(overhanging)} reaches far into an empty well, and may belong there."
         )
 
     unclear_wells = grid.well(grid.position(_pixel_positions(mask.unclear)))
     unclear_area = np.bincount(unclear_wells % len(is_empty), minlength=len(is_empty))
     may_hold_object = is_empty & (unclear_area > 0.5 * np.median(shapes.area))
     if may_hold_object.any():
-        listed = some([names[well] for well in np.flatnonzero(may_hold_object)])
+        listed = first_few([names[well] for well in np.flatnonzero(may_hold_object)])
         problems.append(f"A patch in well {listed} was taken for a shadow or a stain, but may be an object.")
     return problems
 
@@ -419,7 +419,7 @@ def _empty_well_problems(
 def _duplicate_name_problems(names: list[str], wells: np.ndarray) -> list[str]:
     """A sentence that names the wells with more than one object, in a list; an empty list if there are none."""
     crowded = [names[well] for well in np.flatnonzero(np.bincount(wells[wells >= 0]) > 1)]
-    return [f"Several objects have the name {some(crowded)}."] if crowded else []
+    return [f"Several objects have the name {first_few(crowded)}."] if crowded else []
 
 
 def _in_range(index: np.ndarray, count: int) -> np.ndarray:

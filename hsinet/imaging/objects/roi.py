@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hsinet.errors import InputError, one_of, whole
+from hsinet.errors import InputError, check_choice, check_integer
 from hsinet.formats.stored.corrections import Corrections
 from hsinet.imaging.foreground import BINS, connected_components
 from hsinet.imaging.objects.layout import Layout, counted_layout, grid_layout, well_names
@@ -45,12 +45,12 @@ class Objects:
                 "roi=objects needs either the tray's rows and columns, as 'roi.grid=[8,12]', or the number of "
                 "objects in each scan, as roi.count=12, and not both."
             )
-        one_of("roi.cups", self.cups, (None, True, False))
+        check_choice("roi.cups", self.cups, (None, True, False))
         if self.count is not None:
-            whole("roi.count", self.count, most=MOST_OBJECTS)
+            check_integer("roi.count", self.count, most=MOST_OBJECTS)
         elif isinstance(self.grid, list | tuple) and len(self.grid) == 2:
             for lines in self.grid:
-                whole("Each number of roi.grid", lines, most=_MAX_GRID_SIDE)
+                check_integer("Each number of roi.grid", lines, most=_MAX_GRID_SIDE)
         else:
             raise InputError(f"roi.grid={self.grid} must be the rows and the columns, as 'roi.grid=[8,12]'.")
 

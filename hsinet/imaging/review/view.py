@@ -13,7 +13,7 @@ import pandas as pd
 from PIL import Image
 from scipy import ndimage
 
-from hsinet.errors import InputError, some
+from hsinet.errors import InputError, first_few
 from hsinet.formats.bands import Bands
 from hsinet.formats.stored.corrections import EDITS, Corrections, Edit, Stroke
 from hsinet.imaging.discs.geometry import mean_distance
@@ -57,7 +57,7 @@ def scan_view(
     spectra = []
     band_headers = set()
     for tissue in segmentation.regions[0].tissues:
-        headers = Bands.of(scan.wavelengths, tissue).headers
+        headers = Bands.from_wavelengths(scan.wavelengths, tissue).headers
         band_headers.update(headers)
         for region, values in zip(segmentation.regions, _json_rows(rows[headers]), strict=False):
             label = region.tissues[tissue]
@@ -119,7 +119,9 @@ def apply_change(corrections: Corrections, change: dict[str, Any], automatic: Se
     try:
         result = Corrections.from_json(content, "The change")
     except InputError:
-        raise InputError(f"The change to {some(change)} is not well formed, so it was not made.") from None
+        raise InputError(
+            f"The change to {first_few(change)} is not well formed, so it was not made."
+        ) from None
 
     for points in (result.outer, result.heartwood, *(line.points for line in result.strokes + result.edits)):
         if points and (len(points) > _MAX_POINTS or np.abs(points).max() > 10 * max(shape)):
@@ -143,7 +145,7 @@ def _check_change_keys(change: dict[str, Any], editable: dict[str, Any]) -> None
     if "objects" in editable:
         allowed.add("edit")
     if unknown := change.keys() - allowed:
-        raise InputError(f"This scan has no {some(sorted(unknown))} to change.")
+        raise InputError(f"This scan has no {first_few(sorted(unknown))} to change.")
     if not isinstance(change.get("clusters", {}), dict):
         raise InputError("clusters must map each cluster's number to true (plant) or false (background).")
 

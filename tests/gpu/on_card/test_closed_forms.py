@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.signal import savgol_filter
 
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
@@ -15,7 +15,7 @@ from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
 
 X = np.random.default_rng(0).normal(size=(72, 40)).cumsum(1)
-BANDS, GROUPS = Bands.of(np.arange(40) + 400), np.arange(72) // 4
+BANDS, GROUPS = Bands.from_wavelengths(np.arange(40) + 400), np.arange(72) // 4
 NUMBERS = Samples(Task(BANDS, ("a", "b")), X, X[:, [5, 20]] + np.sin(X[:, [30, 9]] * 9), GROUPS)
 CLASSES = Samples(Task(BANDS, ("c",), ("x", "y")), X, np.eye(2)[(NUMBERS.y[:, 0] > 0) * 1], GROUPS)
 NUMBERS.y[::11, 0] = np.nan
@@ -44,7 +44,7 @@ def test_a_card_predicts_what_the_cpu_does(model, samples):
             f"trainer.accelerator={accelerator}",
             *(f"model.{setting}" for setting in more),
         ]
-        fit = FitSettings.of(settings("train", overrides))
+        fit = FitSettings.from_config(compose_settings("train", overrides))
         predictions.append(
             Dispatcher().fit_members(fit, samples, Splitter(4).members(GROUPS, 0)[:2]).predictions
         )

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from hsinet import InputError
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.datamodules import TableDataModule
 from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
@@ -28,7 +28,7 @@ pytestmark = [
 
 X = np.random.default_rng(0).normal(size=(32, 40)).cumsum(1)
 GROUPS = np.arange(32) // 4
-SAMPLES = Samples(Task(Bands.of(np.arange(40) + 400), ("a",)), X, np.sin(X[:, [5]]), GROUPS)
+SAMPLES = Samples(Task(Bands.from_wavelengths(np.arange(40) + 400), ("a",)), X, np.sin(X[:, [5]]), GROUPS)
 MEMBERS = Splitter(4).members(GROUPS, 0)
 MLP = "model=mlp trainer.max_epochs=4 model.patience=null model.weight_decay=0 augment=none"
 PACKS = {
@@ -42,7 +42,8 @@ PACKS = {
 
 def fit(kind):
     requests = [
-        FitRequest(FitSettings.of(settings("train", line.split())), SAMPLES, MEMBERS) for line in PACKS[kind]
+        FitRequest(FitSettings.from_config(compose_settings("train", line.split())), SAMPLES, MEMBERS)
+        for line in PACKS[kind]
     ]
     return np.stack([fitted.predictions for fitted in Dispatcher().fit_all(requests, lambda _: None)])
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from hsinet.config.compose import options, settings
+from hsinet.config.compose import compose_settings, group_options
 from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
@@ -20,7 +20,7 @@ from hsinet.training.settings import FitSettings
 
 RNG = np.random.default_rng(0)
 X, GROUPS = RNG.normal(size=(44, 20)).cumsum(1), np.repeat(np.arange(7), [2, 3, 4, 6, 7, 9, 13])
-BANDS = Bands.of(np.arange(20) + 400)
+BANDS = Bands.from_wavelengths(np.arange(20) + 400)
 VALUES = Samples(Task(BANDS, ("a", "b")), X, X[:, [5, 15]] + RNG.normal(size=(44, 2)), GROUPS)
 VALUES.y[::9, 1] = np.nan
 CLASSES = Samples(Task(BANDS, ("c",), ("x", "y")), X, np.eye(2)[(X[:, 9] > 0) * 1], GROUPS)
@@ -30,14 +30,14 @@ MIXED = [
     {"activation": "tanh", "optimizer": "rmsprop", "dropout": 0.3},
     {"patience": None, "weight_decay": 1},
 ]
-MODELS = {name: settings("train", [f"model={name}"])["model"] for name in options("model")}
+MODELS = {name: compose_settings("train", [f"model={name}"])["model"] for name in group_options("model")}
 NETWORKS = [name for name, model in MODELS.items() if "activation" in model]
 MODULES = [name for name, model in MODELS.items() if "module" in model]
 TICKS = itertools.count()
 
 
 def configured(model="mlp", module=None, **changes):
-    config = settings("train", [f"model={model}"])
+    config = compose_settings("train", [f"model={model}"])
     if module:
         node = {"_target_": f"{__name__}.{module.__name__}", "_partial_": True}
         config["model"] = {"_target_": "hsinet.models.own_module.OwnModule", "name": "own", "module": node}
@@ -50,7 +50,7 @@ def configured(model="mlp", module=None, **changes):
 
 def fit(config, samples=VALUES, members=MEMBERS, graphs=True):
     config = config | {"trainer": config["trainer"] | {"cuda_graphs": graphs}}
-    return Dispatcher().fit_members(FitSettings.of(config), samples, members, keep=[0])
+    return Dispatcher().fit_members(FitSettings.from_config(config), samples, members, keep=[0])
 
 
 def assert_same(one, other, atol=0):
@@ -76,7 +76,7 @@ def test_every_network_replays_with_dropout_a_schedule_stopping_and_mixed_settin
 
 @pytest.mark.parametrize("model", MODULES)
 def test_every_reference_architecture_replays_its_trials_and_its_fit(machine, model):
-    config = settings("train", [f"model={model}", "model.steps=3", "model.ensemble=1"])
+    config = compose_settings("train", [f"model={model}", "model.steps=3", "model.ensemble=1"])
     assert_replays_as_eager(machine, config, members=MEMBERS[:2])
     assert (len(machine.captures), len(machine.replays)) == (2, 4)
 
@@ -207,7 +207,9 @@ def test_the_host_waits_once_in_ten_epochs_and_never_inside_one(machine, monkeyp
 
 def test_packs_of_different_shapes_overlap_on_a_few_streams_and_end_as_alone(machine):
     configs = [configured(hidden=[2 + width], batch_size=40, max_epochs=4) for width in range(STREAMS + 2)]
-    requests = [FitRequest(FitSettings.of(config), VALUES, MEMBERS[:2], keep=[1]) for config in configs]
+    requests = [
+        FitRequest(FitSettings.from_config(config), VALUES, MEMBERS[:2], keep=[1]) for config in configs
+    ]
     done = []
     together = Dispatcher().fit_all(requests, done.append)
     assert len(set(machine.replays[:STREAMS])) == len(set(machine.replays)) == STREAMS
@@ -218,14 +220,14 @@ def test_packs_of_different_shapes_overlap_on_a_few_streams_and_end_as_alone(mac
 
 
 def test_a_budget_of_steps_replays_with_every_augmentation(machine):
-    config = settings("train", ["model=mlp", "augment=shift", "model.steps=4"])
+    config = compose_settings("train", ["model=mlp", "augment=shift", "model.steps=4"])
     assert_replays_as_eager(machine, config, CLASSES)
 
 
 def test_the_blend_replays(machine):
     overrides = ["model=mlp_blend", "model.steps=4", "model.ranges=0"]
     eager, replayed = (
-        fit(settings("train", overrides), members=MEMBERS[:1], graphs=on) for on in (False, True)
+        fit(compose_settings("train", overrides), members=MEMBERS[:1], graphs=on) for on in (False, True)
     )
     np.testing.assert_array_equal(replayed.predictions, eager.predictions)
     assert machine.replays and np.isfinite(eager.predictions).any()

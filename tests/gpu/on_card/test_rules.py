@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import hsinet
-from hsinet.config.compose import settings
+from hsinet.config.compose import compose_settings
 from hsinet.evaluation.splits import Splitter
 from hsinet.evaluation.study import Samples, Task
 from hsinet.formats.bands import Bands
 from hsinet.inference.spec import ModelSpec
 from hsinet.nn import auto
-from hsinet.numerics.execution import CPU, device_lock, exact_float32, side_by_side
+from hsinet.numerics.execution import CPU, device_lock, exact_float32, parallel_map
 from hsinet.simulation.trial import simulate_trial
 from hsinet.training.dispatch import Dispatcher
 from hsinet.training.settings import FitSettings
@@ -27,7 +27,7 @@ UNREPEATABLE = {"index_add", "index_reduce", "index_copy", "scatter", "scatter_a
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward"}
 
 X = np.random.default_rng(0).normal(size=(72, 24)).cumsum(1)
-BANDS, GROUPS = Bands.of(np.arange(24) + 400), np.arange(72) // 4
+BANDS, GROUPS = Bands.from_wavelengths(np.arange(24) + 400), np.arange(72) // 4
 TASKS = {
     "numbers": Samples(Task(BANDS, ("a", "b")), X, X[:, [5, 20]] ** 2, GROUPS),
     "classes": Samples(Task(BANDS, ("c",), ("x", "y")), X, np.eye(2)[(X[:, 9] > 0) * 1], GROUPS),
@@ -84,14 +84,14 @@ def test_a_fit_on_a_card_keeps_to_one_thread_repeatable_operations_and_float32(
 ):
     monkeypatch.setattr(auto, "LEARNT", [auto.LEARNT[number] for number in (0, 3, 5)])
     monkeypatch.setattr(auto, "NETWORKS", {"hidden": (8,), "steps": 20, "ranges": 0})
-    forest = "trees" in settings("train", [f"model={model}"])["model"]
+    forest = "trees" in compose_settings("train", [f"model={model}"])["model"]
     overrides = [f"model={model}", "trainer.max_epochs=2", *more]
-    config = settings(
+    config = compose_settings(
         "train", overrides + ["model.trees=30"] * forest + ["model.steps=2"] * (model == "mlp_blend")
     )
     samples, members, callers = TASKS[task], Splitter(4).members(GROUPS, 0)[:2], flags()
-    fitted = Dispatcher().fit_members(FitSettings.of(config), samples, members, keep=[0])
-    refitted = ModelSpec.of(config).build(samples.task, fitted.states[0]).to(CARD)
+    fitted = Dispatcher().fit_members(FitSettings.from_config(config), samples, members, keep=[0])
+    refitted = ModelSpec.from_config(config).build(samples.task, fitted.states[0]).to(CARD)
     refitted.predict(torch.tensor(X, device=CARD))
     assert np.isfinite(fitted.predictions[0, ~members[0].train]).all()
     assert bool(seen.threads) == forest  # trees grow on the CPU's cores, without torch
@@ -113,9 +113,9 @@ def test_select_on_a_card_keeps_to_one_thread_and_repeatable_operations(seen, ma
 def test_the_watch_sees_each_kind_of_breach(seen, machine):
     x = torch.ones(3, 3, device=CARD, requires_grad=True)
     rows = torch.tensor([0, 0], device=CARD)
-    side_by_side(torch.linalg.eigh, [x, x], x.device)
+    parallel_map(torch.linalg.eigh, [x, x], x.device)
     assert not seen.threads
-    side_by_side(torch.linalg.eigh, [x, x], CPU)
+    parallel_map(torch.linalg.eigh, [x, x], CPU)
     (x.gather(0, rows[None]).sum() + (x.index_select(0, rows) @ x).sum()).backward()
     assert seen.threads and len(machine.threads) > 1
     assert seen.names & UNREPEATABLE == {"scatter_add", "index_add"}
@@ -137,7 +137,7 @@ def test_a_workers_threads_take_turns_on_a_card_only(device, together):
 
 @pytest.mark.parametrize("switch", ["older", "newer"])
 def test_a_callers_tf32_rests_during_a_fit_and_comes_back(switch, seen):
-    config = settings("train", ["model=mlp", "trainer.max_epochs=1", "+trainer.deterministic=true"])
+    config = compose_settings("train", ["model=mlp", "trainer.max_epochs=1", "+trainer.deterministic=true"])
     matmul, before = torch.backends.cuda.matmul, flags()
     try:
         if switch == "older":
@@ -145,7 +145,9 @@ def test_a_callers_tf32_rests_during_a_fit_and_comes_back(switch, seen):
         else:
             matmul.fp32_precision = "tf32"
         callers = flags()
-        Dispatcher().fit_members(FitSettings.of(config), TASKS["numbers"], Splitter(4).members(GROUPS, 0)[:1])
+        Dispatcher().fit_members(
+            FitSettings.from_config(config), TASKS["numbers"], Splitter(4).members(GROUPS, 0)[:1]
+        )
         assert seen.names & PRODUCTS and not seen.coarse
         with exact_float32:  # torch raises here if its two switches disagree
             assert not matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32

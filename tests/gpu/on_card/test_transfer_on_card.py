@@ -3,7 +3,7 @@
 import pandas as pd
 
 import hsinet
-from hsinet.inference.corrected import unwrapped
+from hsinet.inference.corrected import unwrap_corrections
 from hsinet.simulation.trial import simulate_trial
 
 
@@ -14,5 +14,5 @@ def test_a_model_on_the_card_is_transferred_as_on_the_cpu():
     on_card = model.to("card")
     moved, expected = (hsinet.transfer(either, new[:15], old).model for either in (on_card, model))
     assert on_card.parts[0].model.device.type == "card"
-    assert unwrapped(moved.to("card").parts[0].model)[0].device.type == "card"
+    assert unwrap_corrections(moved.to("card").parts[0].model)[0].device.type == "card"
     pd.testing.assert_frame_equal(moved.to("card").predict(new), expected.predict(new))
