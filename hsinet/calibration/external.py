@@ -72,6 +72,8 @@ class TargetValidation:
     def figures(self) -> dict[str, float]:
         """The scores on the new rows, the p value of each test (``*_p``), and the share of spectra ``outside``."""
         held = self.held
+        # Rows of one group are correlated, so the tests count fewer rows. ``expected`` is the cross-validated RMSE or
+        # accuracy from training, and a distance above 1 is outside the training range.
         rows = effective_sample_size(held, self.groups)
         figures = held.scores() | {"outside": float((self.diagnosis["distance"] > 1).mean())}
         if held.classes:
@@ -94,15 +96,19 @@ class TargetValidation:
     @cached_property
     def sep_after_correction(self) -> float:
         """The standard error of prediction that would remain after the bias and the slope were corrected."""
-        if np.isnan(
-            self.figures["slope"]
-        ):  # the values are constant, as when one sample is scanned many times
+        # There is no slope if the values are constant, as when one sample is scanned many times.
+        if np.isnan(self.figures["slope"]):
             return self.figures["sep"]
         return float(self.held.observed.std(ddof=2) * np.sqrt(max(1 - self.figures["pearson"] ** 2, 0)))
 
     @cached_property
     def beyond_limits(self) -> list[str]:
-        """The names of the scores that exceed their control limits, whether or not that is significant."""
+        """The names of the scores that exceed their control limits, whether or not that is significant.
+
+        The limits follow from ``expected``, the cross-validated RMSE or accuracy in training. SEP is the error without
+        the bias. The slope is listed if the SEP is higher than expected, and correcting the slope would clearly lower
+        it.
+        """
         figures = self.figures
         if self.held.classes:
             return ["accuracy"] if figures["accuracy"] < self.expected - _ACCURACY_TOLERANCE else []
@@ -122,7 +128,12 @@ class TargetValidation:
 
     @property
     def holds(self) -> bool | None:
-        """Whether the calibration still holds. False if there is a fault, and None if the evidence is too weak."""
+        """Whether the calibration is still accurate on the new samples.
+
+        It is False if a score is significantly beyond its limit. It is None (undecided) if a score is beyond its limit
+        but not significantly, if samples are few, if many are new scans of training samples, or if the model does not
+        store the error to expect.
+        """
         if self.faults:
             return False
         unsure = (
@@ -144,10 +155,11 @@ class TargetValidation:
 
         Another instrument is such a cause.
         """
+        # Over 20% of the rows, and more than two rows, must be outside the training range.
         return self.figures["outside"] > _LARGE_SHARE and self.figures["outside"] * len(self.held.rows) > 2
 
     def without_suspects(self) -> "TargetValidation":
-        """Return this validation without its suspect rows. If every row is suspect, all are kept."""
+        """Return this validation without the rows whose error or spectrum is unusual, unless that is every row."""
         is_ordinary = np.isin(self.held.rows, self.diagnosis.index[self.diagnosis["suspect"] == ""])
         return replace(self, held=self.held.take(np.flatnonzero(is_ordinary))) if is_ordinary.any() else self
 
@@ -160,10 +172,12 @@ def validate_task(
     level: float,
     known_training_rows: np.ndarray,
 ) -> list[TargetValidation]:
-    """Test one task's model on the rows of a table that have a lab value and that it was not trained on.
+    """Test a saved model on the rows of a table that have a lab value and that it was not trained on.
+
+    Training rows are recognised by the model's ``record``, which holds fingerprints of its spectra, ids and lab values.
 
     Args:
-        part: The task's model.
+        part: The model of one task: some numeric targets, or one target with classes.
         targets: Those of its targets to test.
         table: The new spectra with their lab values.
         groups: (rows,) the code of each row's independent unit.
@@ -258,7 +272,10 @@ def _as_held_out(
 
 
 def _count_rescans(held: HeldOut, ids: np.ndarray | None, record: TrainingRecord) -> int:
-    """Count the tested rows that have the id and the lab value of a training sample, and so are new scans of it."""
+    """Count the tested rows that have the id and the lab value of a training sample, and so are new scans of it.
+
+    ``record.assays`` holds a hash of each training sample's id together with its lab value.
+    """
     digests = assay_digests(held.target, None if ids is None else ids[held.rows], held.observed)
     count = int(np.isin(digests, record.assays).sum())
     # A new sample that reuses an id often has the same class by chance, so classes count only if nearly all match.
@@ -277,7 +294,8 @@ def lab_unit_factor(part: TaskModel, column: int, lab: np.ndarray, predicted: np
         lab: (rows,) the new lab values.
         predicted: (rows,) the model's predictions for the same rows.
     """
-    error = expected_error(part.margins[column])[0]
+    error = expected_error(part.margins[column])[0]  # the model's cross-validated RMSE
+    # Predictions for spectra that are simulated to resemble the training spectra.
     typical = part(part.input_check.simulated(64))[:, column]
     with np.errstate(all="ignore"):
         size_ratio = np.median(np.abs(lab)) / np.hypot(np.median(np.abs(typical)), error)
@@ -285,6 +303,7 @@ def lab_unit_factor(part: TaskModel, column: int, lab: np.ndarray, predicted: np
         sd_follows_size = abs(np.log(sd_ratio / size_ratio)) < abs(np.log(sd_ratio))
     if not sd_follows_size or 1 / _MIN_UNIT_FACTOR < size_ratio < _MIN_UNIT_FACTOR:
         return None
+    # Report a power of ten if the ratio is near one, and otherwise the ratio to two digits.
     power_of_ten = 10.0 ** np.round(np.log10(size_ratio))
     return float(power_of_ten if 1 / 1.4 < size_ratio / power_of_ten < 1.4 else f"{size_ratio:.2g}")
 
@@ -330,7 +349,10 @@ def _lab_values(table: Table, target: str, classes: tuple[str, ...]) -> tuple[np
 
 
 def _rows_to_test(table: Table, target: str, assayed: np.ndarray, is_training_row: np.ndarray) -> np.ndarray:
-    """Return the numbers of the ``assayed`` rows that are not training rows. Refuse too few, and note the others."""
+    """Return the numbers of the rows that have a lab value and a spectrum (``assayed``) and are not training rows.
+
+    Too few such rows raise an ``InputError``. Notes tell the user how many rows were left out, and why.
+    """
     rows = np.flatnonzero(assayed & ~is_training_row)
     training_count = np.count_nonzero(assayed & is_training_row)
     if len(rows) < _MIN_ROWS and training_count:
@@ -391,7 +413,8 @@ def independent_units(table: Table, group: str | None, targets: list[str]) -> tu
 
     Args:
         table: The new rows.
-        group: The column of groups, or ``"none"``. By default it is a column named like family with ten groups or more.
+        group: The column of groups, or ``"none"``. By default, a column with a header such as "family" is used, if it
+            has ten groups or more.
         targets: The targets that are validated.
 
     Returns:

@@ -54,6 +54,7 @@ def validate_bands(
     """
     spectra = study.tasks[0].x
     x = as_tensor(spectra if len(columns) == spectra.shape[1] else spectra[:, columns])
+    # Bands are chosen in each outer fold, and once more on all rows.
     members = [*study.folds, refit_member(study.folds)]
     search = _NestedSearch(study, x)
     bands = study.tasks[0].task.bands[columns]
@@ -84,6 +85,11 @@ class _NestedSearch:
     """
 
     def __init__(self, study: Study, x: Tensor) -> None:
+        """Take the sample of rows on which bands are chosen, from the spectra ``x`` (rows, bands) and the targets.
+
+        Each outer fold gets several searches (*members*): for each ridge penalty, one without each inner fold and one
+        on all its training rows.
+        """
         self.study = study
         self.rows = _search_rows(study)
         self.x = x[self.rows]
@@ -92,7 +98,9 @@ class _NestedSearch:
         self.members_per_fold = (self.inner_folds + 1) * len(PENALTIES)
 
     def masks(self, folds: Sequence[Member]) -> tuple[Tensor, Tensor]:
-        """Return the masks (members, rows) of each search's training rows and of its validation rows.
+        """Return the masks (searches, rows) of each band search's training rows and of its validation rows.
+
+        For each outer fold and ridge penalty, there is a search without each inner fold, and one on all training rows.
 
         The searches on all of an outer fold's training rows have no validation rows.
         """
@@ -116,6 +124,9 @@ class _NestedSearch:
         self, choices: Iterable[Tensor], train: Tensor, scored: Tensor, penalty: Tensor
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Choose each outer fold's ridge penalty by its inner validation error, for each number of bands.
+
+        A *member* is one search for bands. They are ordered as (outer folds, inner folds + 1, penalties). The extra
+        inner fold trains on all the outer fold's training rows, and gives the bands that are returned.
 
         Args:
             choices: For each number of bands, the columns (members, count) that each search chose.
@@ -193,6 +204,7 @@ def _cross_validate_bands(
 
 def _neighbour_ranges(bands: Bands, spacing: float) -> np.ndarray:
     """Return (bands, 2): the first and the last band of the same tissue within ``spacing`` nm of each band."""
+    # Bands that are only numbered have no distance in nm, so each is its own range.
     reach = 0 if are_numbered(bands.wavelengths) else max(spacing - 1e-6, 0)
     ranges = []
     for part in bands.tissues.values():

@@ -93,7 +93,10 @@ class SamplingGuide:
     targets: Sequence[str] = ()
 
     def group_column(self, table: Table, asked: str | None) -> str | None:
-        """Return the table's column of groups: the one ``asked`` for, or else the one that a ranking needs.
+        """Return the table's column of groups: the one ``asked`` for, or else the column of families.
+
+        Families are needed only if a ranking from an earlier ``select`` run guides the sampling. Without one, and
+        without ``asked``, the result is None.
 
         Several columns that together name a group are joined by ``:``.
         """
@@ -129,7 +132,11 @@ class SamplingGuide:
         return assayed, [to_numbers_or_nan(table.facts[name]) for name in names]
 
     def novelty(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
-        """Return each row's distance from the model's training spectra, and a mask of the training rows."""
+        """Return each row's distance from the model's training spectra, and a mask of the training rows.
+
+        A distance above 1 is outside the training range. If the model has several parts, the largest distance is taken,
+        and a training row is one that every part was trained on. A part's ``record`` holds fingerprints of its spectra.
+        """
         assert self.predictor is not None
         distance = np.zeros(len(table))
         seen = np.ones(len(table), bool)
@@ -205,6 +212,7 @@ def usable_scans(table: Table) -> Table:
     }
 
     def wording(fault: str, rows: np.ndarray) -> str:
+        """The note on the rows (a mask) that are left out for this ``fault``."""
         return f"Left out {rows.sum():,} rows that {fault}; the first is {table.where(int(rows.argmax()))}."
 
     usable = complete_rows(table, faults, wording)
@@ -281,6 +289,8 @@ def pick_samples(pool: Pool, count: int) -> tuple[np.ndarray, np.ndarray]:
     scores = scores / max(np.sqrt(np.median(np.square(scores).sum(1))), 1e-300)
     distances = _pairwise_distances(scores)
     isolated = _is_isolated(distances) if pool.novelty is None else np.zeros(len(rows), bool)
+    # How much each sample's prediction matters: 0 for a probably bad scan, and more for one unlike the training
+    # spectra.
     weights = ~isolated * (1.0 if pool.novelty is None else pool.novelty[rows].clip(0.05, 3) ** 2)
     process = _GaussianProcess(scores, distances, weights)
     if not assayed.all():
@@ -318,6 +328,10 @@ class _GaussianProcess:
     """
 
     def __init__(self, scores: np.ndarray, distances: np.ndarray, weights: np.ndarray) -> None:
+        """Compute the prior covariance of the samples' trait values from their PCA ``scores`` and ``distances``.
+
+        ``weights`` (samples,) say how much each sample's prediction variance matters when samples are picked.
+        """
         scaled = distances * (3**0.5 / 1.5)  # the length scale is 1.5
         # The sum of a constant, a linear and a Matérn 3/2 kernel.
         self.prior = 1 + (scores @ scores.T + (1 + scaled) * np.exp(-scaled)) / 2
@@ -334,7 +348,11 @@ class _GaussianProcess:
         return self.squared_covariances / (self.variances + self.noise)
 
     def observe(self, row: int) -> None:
-        """Condition the process on a lab value for the candidate ``row``, by a rank-one update."""
+        """Condition the process on a lab value for the candidate ``row``, by a rank-one update.
+
+        The posterior covariance is ``prior`` minus the outer products of the rows of ``factors``. This adds one such
+        row, and updates each sample's variance and its weighted sum of squared covariances.
+        """
         if self.observed_count == len(self.factors):
             return
         earlier = self.factors[: self.observed_count]

@@ -50,8 +50,8 @@ class Regridding:
     def from_table(cls, old: InputCheck, table: Table, paired: bool) -> "Regridding":
         """Match the bands of a table from the new instrument to those of the model's input check ``old``.
 
-        With ``paired`` standards, the table may cover a shorter range than the model. The table's first or last
-        band is then used for the wavelengths beyond it.
+        With ``paired`` (the same samples were scanned on both instruments), the table may cover a shorter range than
+        the model. The table's first or last band is then used for the wavelengths beyond it.
         """
         check = _clip_to_table_range(old, table) if paired else old
         matching = check.matching(table.bands, table.source)
@@ -65,7 +65,7 @@ class Regridding:
         return self.matching.matrix[self.columns]
 
     def to_new_bands(self, x: np.ndarray) -> np.ndarray:
-        """Interpolate spectra (rows, bands that the model uses) linearly to (rows, new bands)."""
+        """Interpolate spectra (rows, bands that the model uses) linearly to the new instrument's bands."""
         used = self.old.bands[self.old.used]
         resampled = np.empty((len(x), len(self.bands)))
         for tissue, part in used.tissues.items():
@@ -76,7 +76,10 @@ class Regridding:
         return resampled
 
     def at_new_resolution(self, x: np.ndarray) -> np.ndarray:
-        """Resample spectra (rows, model's bands) to the new bands and back, to remove detail that those lack."""
+        """Resample spectra (rows, model's bands) to the new instrument's bands and back.
+
+        This removes the fine detail that the new instrument cannot measure.
+        """
         return self.to_new_bands(x[:, self.old.used]) @ self.matrix
 
 
@@ -126,7 +129,7 @@ class Standards:
 def standards_from_pairs(
     model: Predictor, targets: list[str], new: Table, old: Table, outliers: Outliers
 ) -> dict[int, Standards]:
-    """Prepare standards from scans of the same samples on the ``new`` and on the ``old`` instrument.
+    """Prepare the standards (the samples that a transfer is fitted on) from their scans on both instruments.
 
     The scans are paired by id, and data errors are treated as ``outliers`` says. The notes on both tables are added to
     ``new``.
@@ -146,9 +149,9 @@ def standards_from_pairs(
 def standards_from_lab(
     model: Predictor, targets: list[str], table: Table, outliers: Outliers, asked: bool
 ) -> tuple[dict[int, Standards], list[str]]:
-    """Prepare standards from a table of scans on the new instrument that have lab values.
+    """Prepare the standards (the samples that a transfer is fitted on) from new scans that have lab values.
 
-    Lab values cannot transfer a target that has classes, or that the table lacks. Such a target is refused if the user
+    A target cannot be transferred in this way if it has classes, or if the table lacks it. It is refused if the user
     ``asked`` for the ``targets`` by name, and is otherwise left out. Data errors are treated as ``outliers`` says.
 
     Returns:
@@ -224,7 +227,9 @@ def _keep_shared_ids(new: Table, old: Table) -> tuple[Table, Table]:
 
 
 def _paired_standards(part: TaskModel, new: Table, old: Table, keep_outliers: bool) -> Standards:
-    """Prepare one task's standards from scans on both instruments, and leave out the mispaired ones.
+    """Prepare one model's transfer standards: the samples that were scanned on both instruments.
+
+    New scans that look like another sample than their id says are left out. If they are many, an error is raised.
 
     The reference is the model's prediction from each sample's mean old scan. That prediction is unreliable if many old
     scans are unlike the training spectra, so they are then refused, unless ``keep_outliers`` is set.
@@ -271,7 +276,7 @@ def _paired_standards(part: TaskModel, new: Table, old: Table, keep_outliers: bo
 def _check_old_scans(
     check: InputCheck, old_x: np.ndarray, new_x: np.ndarray, old: Table, new: Table, keep_outliers: bool
 ) -> None:
-    """Refuse old scans of which many are unlike the training spectra. With ``keep_outliers``, only add a note.
+    """Refuse the old instrument's scans if many are unlike the training spectra. With ``keep_outliers``, add a note.
 
     ``old_x`` and ``new_x`` (rows, model's bands) are the spectra of the tables ``old`` and ``new``.
     """
@@ -280,7 +285,7 @@ def _check_old_scans(
         return
     message = f"{share:.0%} of the standards' scans in --old ({old.source}) are unlike the training spectra."
     if keep_outliers:
-        new.note(f"{message} Kept, by outliers=keep.")
+        new.note(f"{message} They are kept, because you set outliers=keep.")
         return
     if check.outside(new_x).mean() < share / 2:
         message += " Those in --new are like them: are the two swapped?"
@@ -291,7 +296,7 @@ def _check_old_scans(
 
 
 def are_many_wrong(wrong: int, standards: int) -> bool:
-    """Return whether too many standards are wrong for a swap of two labels: over 2, and over 10% of them."""
+    """Whether so many samples are wrong that two swapped labels cannot explain it: over 2, and over 10% of them."""
     return wrong > max(2, standards / 10)
 
 
@@ -316,6 +321,7 @@ def _find_mispaired(
     new_means = pd.DataFrame(measured).groupby(keys.to_numpy()).mean()
     new_x = new_means.to_numpy()
     old_x = grid.to_new_bands(old.loc[new_means.index].to_numpy()[:, grid.old.used])
+    # Remove the mean difference between the instruments, then measure from each new scan to each old scan.
     scores = spectral_scores(np.vstack([new_x - new_x.mean(0) + old_x.mean(0), old_x]), grid.bands)
     distances = cdist(*np.split(scores, 2))
     nearest = distances[linear_sum_assignment(np.square(distances))]
@@ -328,10 +334,11 @@ def _find_mispaired(
 def _extend_record(
     part: TaskModel, grid: Regridding, measured: np.ndarray, old_scans: np.ndarray, assays: list[np.ndarray]
 ) -> TrainingRecord:
-    """Return the record of training rows for a transferred model, so that its standards cannot validate it.
+    """Return a transferred model's training record: the fingerprints by which its training rows are recognised.
 
-    The model's own record is extended by the standards' new scans ``measured`` (rows, new bands), their ``old_scans``
-    (rows, used bands), and the digests of their lab values in ``assays``.
+    The standards (the samples that the transfer was fitted on) are added, so that they cannot later validate the model.
+    Their new scans ``measured`` (rows, new bands) and ``old_scans`` (rows, used bands) are stored as *sketches*, which
+    are a few random projections. ``assays`` are hashes of their ids with their lab values.
     """
     assert part.record is not None
     earlier = replace(
@@ -344,7 +351,7 @@ def _extend_record(
 
 
 def _lab_standards(part: TaskModel, new: Table, lab: pd.DataFrame) -> Standards:
-    """Prepare one task's standards from the ``new`` instrument's scans and their lab values.
+    """Prepare one model's transfer standards: the ``new`` instrument's scans of samples that have lab values.
 
     ``lab`` has a row for each row of ``new``, and a column for each target to transfer. Too few values are refused, and
     so are values that seem to be in another unit.
@@ -391,11 +398,14 @@ def _id_keys(table: Table) -> pd.Series:
 
 
 def _require_enough(count: int, subject: str, kind: str) -> None:
-    """Refuse fewer than five standards. The message reads "``subject`` ``count`` samples ``kind``"."""
+    """Refuse an instrument transfer with fewer than five standards (samples to fit it on).
+
+    ``subject`` and ``kind`` complete the message, as in "new.csv has" 3 samples "with a lab value".
+    """
     if count < _MIN_STANDARDS:
         raise InputError(
             f"Too few standards: {subject} {count} {'sample' if count == 1 else 'samples'} {kind}. A transfer needs at "
-            f"least {_MIN_STANDARDS}, and 15 are better. hsinet sample picks them."
+            f"least {_MIN_STANDARDS}, and 15 are better. The command hsinet sample picks suitable samples."
         )
 
 

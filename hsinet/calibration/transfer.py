@@ -36,11 +36,12 @@ _OUTLIER_SDS = 5  # a standard is an outlier if its residual exceeds this many r
 
 
 def _transferred_input_check(standards: Standards, folds: np.ndarray) -> InputCheck:
-    """Return the input check for the new instrument: its bands, and the model's domain adapted to it.
+    """Return the check of input spectra for the new instrument: its bands, and limits for an unusual spectrum.
 
-    The limits are widened until they admit left-out standards. ``folds`` (rows,) holds each standard scan's fold.
+    The standards are the samples that the transfer is fitted on, and ``folds`` (rows,) holds the fold of each scan. The
+    limits of T² and Q are widened until standards that were left out of the fit lie well within them.
     """
-    left_out_distances = [
+    left_out_distances = [  # the first two distances are T² and Q, each over its limit
         _transferred_domain(standards, folds != fold).distances(standards.measured[folds == fold])[:2]
         for fold in np.unique(folds)
     ]
@@ -53,10 +54,11 @@ def _transferred_input_check(standards: Standards, folds: np.ndarray) -> InputCh
 
 
 def _transferred_domain(standards: Standards, rows: np.ndarray) -> Domain:
-    """Estimate a model's applicability domain on the new instrument from the standards in the mask ``rows``.
+    """Estimate a model's applicability domain (a PCA of its training spectra) as the new instrument would see it.
 
-    The old domain is resampled to the new bands. Paired standards give the new instrument's gain and offset, and the
-    variation of their differences is added to the principal components. Other standards only shift the mean.
+    The old domain is resampled to the new bands, and corrected by the transfer samples (standards) in the mask
+    ``rows``. If these were scanned on both instruments, they give the new instrument's gain and offset, and the
+    variation of their differences is added to the principal components. Otherwise they only shift the mean.
     """
     grid = standards.grid
     new = standards.measured[rows]
@@ -102,11 +104,17 @@ class TargetOutcome:
     accuracy: float  # a classifier's own held-out accuracy; NaN if the model does not record it
 
     def error(self, method: str) -> float:
-        """Return the RMSE of one method's cross-validated predictions against the reference."""
+        """Return the RMSE of one method's cross-validated predictions against the reference.
+
+        The reference is the lab values, or else the model's predictions from the old instrument's scans.
+        """
         return float(np.sqrt(np.mean(np.square(self.left_out[method] - self.reference))))
 
     def bias(self, method: str) -> float:
-        """Return the mean of one method's cross-validated predictions minus the reference."""
+        """Return the mean of one method's cross-validated predictions minus the reference.
+
+        The reference is the lab values, or else the model's predictions from the old instrument's scans.
+        """
         return float(np.mean(self.left_out[method] - self.reference))
 
     def agreement(self, method: str) -> float:
@@ -117,8 +125,9 @@ class TargetOutcome:
     def expected_accuracy(self) -> float:
         """The accuracy to expect of a classifier on the new instrument.
 
-        It is the original accuracy times a ratio of the old instrument's probabilities: for the classes that are now
-        predicted, over those for the classes that the old instrument predicts.
+        ``reference`` holds the class probabilities from the old instrument's scans. They say how likely the class that
+        is now predicted is, and how likely the old instrument's own choice is. The original accuracy is multiplied by
+        the ratio of these two means.
         """
         predicted = self.left_out[self.method].argmax(1)
         probabilities = self.reference[np.arange(len(predicted)), predicted]
@@ -126,16 +135,16 @@ class TargetOutcome:
 
     @property
     def spread(self) -> float:
-        """The SD of the reference values, which is the error of predicting the same value for every standard."""
+        """The SD of the transfer samples' reference values, which is the error of predicting one value for all."""
         return float(np.sqrt(self.reference.var(0, ddof=1).mean()))
 
     @property
     def suspects(self) -> list[str]:
-        """The ids of standards that may have a wrong label: the mispaired ones, and those with outlying errors."""
+        """The ids of transfer samples that may be mislabelled: they look like another sample, or have a large error."""
         return list(dict.fromkeys([*self.mispaired, *self.outlying_standards()]))
 
     def outlying_standards(self, least: float = 0.0) -> list[str]:
-        """Return the ids of the standards that lie far from a robust line of reference on predicted values.
+        """Return the ids of the transfer samples that lie far from a robust line of reference on predicted values.
 
         The residual must exceed 5 robust SDs, half the reference's SD, and ``least`` (in the target's unit). The list
         is empty for classes.
@@ -144,6 +153,7 @@ class TargetOutcome:
             return []
         predicted = self.left_out[self.method][:, 0]
         reference = self.reference[:, 0]
+        # Try a slope of 1 and a robust slope, and take the line with the smaller median residual.
         candidates = [
             reference - slope * predicted for slope in (1, _repeated_median_slope(predicted, reference))
         ]
@@ -156,6 +166,8 @@ def transfer_task(
     part: TaskModel, standards: Standards, targets: Sequence[str], refit: Refit | None, method: str | None
 ) -> tuple[list[TaskModel], list[TargetOutcome]]:
     """Transfer one task's model to the new instrument, with the correction that is best for each target.
+
+    The standards are the samples that were scanned on the new instrument, and whose correct prediction is known.
 
     Args:
         part: The task's model for the old instrument.
@@ -255,6 +267,7 @@ def _choose_method(losses: dict[str, np.ndarray]) -> str:
     A correction must be clearly better than ``none``, and ``slope`` clearly better than ``bias``. Otherwise chance
     would favour the more complex method half of the time.
     """
+    # "none" corrects nothing, "bias" adds a constant, and "slope" fits a line to the lab values.
     contenders = [
         name for name in losses if name != "slope" or _is_clearly_smaller(losses[name], losses["bias"])
     ]
@@ -265,7 +278,9 @@ def _choose_method(losses: dict[str, np.ndarray]) -> str:
 def _widened_margins(before: np.ndarray, losses: np.ndarray, paired: bool) -> np.ndarray:
     """Return the half-widths of the prediction intervals at ``COVERAGE_LEVELS`` after a transfer.
 
-    The standards are few, and the method was chosen on them, so their error is taken at its upper 80% confidence limit.
+    The standards (the samples that the transfer was fitted on) are few, and the method was chosen on them. So their
+    error is taken at its upper 80% confidence limit.
+
     For ``paired`` standards, that error is a difference between instruments, and is added to the model's own error in
     quadrature. An error against the lab already includes the model's, so the larger of the two is used.
 
@@ -293,7 +308,8 @@ def _is_clearly_smaller(loss: np.ndarray, other: np.ndarray) -> bool:
 
 def _refuse_unreliable(outcomes: Sequence[TargetOutcome], standards: Standards) -> None:
     """Refuse a transfer that is no better than predicting the mean, or whose lab values seem to be on wrong rows."""
-    # Suspect wrong ids if every target is both near the mean's error and far worse than the model was before.
+    # Suspect wrong ids if the spectra do not confirm the pairs, and every target's error is both near that of
+    # predicting the mean and over twice the model's error before the transfer (``expected``).
     may_be_chance = not standards.is_confirmed and all(
         outcome.error(outcome.method) > max(_CHANCE_RMSE_RATIO * outcome.error_of_mean, 2 * outcome.expected)
         for outcome in outcomes
@@ -307,23 +323,25 @@ def _refuse_unreliable(outcomes: Sequence[TargetOutcome], standards: Standards) 
                 f"the mean: by the method {outcome.method}, its error on standards that were left out is "
                 f"{error:.3g}, and the mean's is {outcome.error_of_mean:.3g}"
             )
-        elif standards.old is None:
+        elif standards.old is None:  # there are no scans from the old instrument, only lab values
             fault = _describe_lab_value_fault(outcome)
         if fault:
             others = ", or transfer only the other targets with --target" if len(outcomes) > 1 else ""
             raise InputError(
                 f"The transfer of {outcome.target!r} {fault}. Check that the ids name the right samples, and are "
                 "not one row off or in another order. If they are right, use more standards that span the trait's "
-                f"range (hsinet sample picks them){others}."
+                f"range (the command hsinet sample picks them){others}."
             )
 
 
 def _describe_lab_value_fault(outcome: TargetOutcome) -> str | None:
     """Return the part of a message that says why the lab values seem to be on wrong rows, or None if they do not."""
+    # The uncorrected predictions (the method "none") must rise with the lab values.
     if np.cov(outcome.left_out["none"][:, 0], outcome.reference[:, 0])[0, 1] < 0:
         return (
             "would reverse the model's ranking: the higher it predicts a standard, the lower the lab value is"
         )
+    # An outlier's residual must exceed both three times the model's earlier RMSE and the lab values' SD.
     far = outcome.outlying_standards(least=max(3 * outcome.expected, outcome.spread))
     if are_many_wrong(len(far), outcome.standards):
         return f"has {len(far)} of {outcome.standards} standards far from the line of the others ({first_few(far)})"
@@ -363,7 +381,7 @@ def _cross_validate_method(
     fit: Callable[[np.ndarray], Correction],
     advance: Callable[[float], None],
 ) -> np.ndarray:
-    """Predict each fold of the standards with a correction that was fitted on the other folds: (rows, outputs).
+    """Predict each fold of the transfer samples by a correction that was fitted on the other folds: (rows, outputs).
 
     ``fit`` maps a mask of the standards' rows to a correction. ``advance`` moves the progress bar.
     """

@@ -57,7 +57,11 @@ Method = Callable[[Correction, np.ndarray], Correction]
 def available_methods(
     standards: Standards, predicted: np.ndarray, refit: "Refit | None"
 ) -> list[tuple[str, Method]]:
-    """Return the correction methods that these standards allow, with their names, the simplest first.
+    """Return the named corrections for a new instrument that the standards (transfer samples) allow, simplest first.
+
+    With lab values only, the predictions get a ``bias``, or a bias and a ``slope``. With scans from both instruments,
+    the spectra get an ``offset`` or piecewise direct standardisation (``pds``), or the model is trained again
+    (``refit``).
 
     Args:
         standards: The standards of one task.
@@ -84,7 +88,8 @@ def _fit_line(
 ) -> Correction:
     """Fit a bias, and a slope if ``fit_slope``, by least squares of the ``lab`` values on the ``predicted`` ones.
 
-    Both are (rows, outputs), and only the standards in the mask ``rows`` are used.
+    Both are (rows, outputs), and only the samples in the mask ``rows`` are used. The result is ``identity``, the
+    correction that changes nothing, with this slope and bias.
     """
     slope = identity.slope.copy()
     bias = identity.bias.copy()
@@ -106,7 +111,10 @@ def _fit_pds(
     identity: Correction,
     rows: np.ndarray,
 ) -> Correction:
-    """Fit piecewise direct standardisation (PDS), tissue by tissue, on the standards in the mask ``rows``.
+    """Fit piecewise direct standardisation (PDS), which maps the new instrument's spectra to the old one's.
+
+    Each tissue is fitted alone, on the standards (samples scanned on both instruments) in the mask ``rows``. The map is
+    applied after ``identity``, the correction that only resamples to the model's bands.
 
     ``new`` and ``old`` (rows, model's bands) are the standards' spectra on the two instruments.
     """

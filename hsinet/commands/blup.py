@@ -139,14 +139,16 @@ def blup(
         block: The columns of field blocks, each nested in the site and in those before it.
         site: The column of sites, which adds family×site.
         fixed, covariate, random: Other fixed factors, slopes and random factors. ``a:b`` is an interaction.
-        population: The column of provenances. They count in a family's rank, and not in heritability.
+        population: The column of provenances. A provenance's effect is added to its families' values in the ranking,
+            but is not part of the heritability.
         subject: The column of individuals, where each was measured repeatedly.
         sire: The column of fathers; ``group`` is then the mother.
         pedigree: A file or a DataFrame with the columns id, dam and sire.
         markers: A file or a DataFrame of marker calls, with a row per group or id.
         kinship: A file or a DataFrame with the matrix of relationships among the groups or the ids.
-        numbering: ``shared`` if tree 7 is also the relative 7, or with ``parent`` if female 7 is also male 7. Else
-            ``separate``. It is needed only where the data leave this open.
+        numbering: ``shared`` if the same number always means the same individual: in the table and in the file of
+            relatives, or in both ``parent`` columns. Otherwise ``separate``. It is needed only if the data do not
+            show which is true.
         row, column: The columns of positions, for a trend over each field.
         parent: The two columns of parents, where the rows are plots of crosses.
         check, candidates: The rows of check varieties, and of the groups that may be selected, as ``COL=VALUE``.
@@ -179,6 +181,7 @@ def blup(
         rows = given.read(lab_only=as_list(target))
         result = fit(screen_trial(rows, as_list(target), terms, config, fit, describe_analysis_change))
         facts = trial_facts(result) | {"spectra": False, "several_traits": len(as_list(target)) > 1}
+        # Refuse any setting that the user gave and that has no effect on this trial.
         refuse_idle(overrides, [ConfigContext("blup", config, facts, rules=TRIAL_RULES)])
         if run:
             run.write_tables(result.tables())
@@ -202,7 +205,7 @@ def trial_terms(config: Config, group: str | None, block: str | Sequence[str] | 
 
 
 def trial_facts(analysis: TrialAnalysis) -> dict[str, object]:
-    """What a fitted trial has, such as blocks or several sites, by the names that ``TRIAL_RULES`` ask for.
+    """What a fitted trial has, such as blocks or several sites. It decides which settings have no effect.
 
     The caller adds "spectra": whether predictions from spectra are among the traits.
     """

@@ -80,12 +80,12 @@ _IDLE_RULES = (
     IdleRule(
         "learners.*",
         lambda use: use.key.split(".")[1] != use.facts.get("learner"),
-        "for a learner that is not used. Name it in library or comparators.",
+        "for a learner that is not used. Name it in library or comparators, which are the lists of models to fit.",
     ),
     IdleRule(
         "model.* preprocess.*",
         lambda use: use.key in use.facts.get("pinned", ()),
-        "since every learner sets its own value. Change that value under learners.",
+        "since every learner sets its own value. Change that value in the settings learners.NAME.",
     ),
     IdleRule(
         "max_per_family",
@@ -106,7 +106,7 @@ _IDLE_RULES = (
     IdleRule(
         "head.* gate.trust gate.improved gate.gain",
         lambda use: use["gate.most"] == 0,
-        "with gate.most=0, which gives the head no weight. Raise gate.most.",
+        "with gate.most=0, which gives the head no weight, so that only plain PLS is used. Set gate.most=0.5 or so.",
     ),
     IdleRule(
         "head.loss head.temperature",
@@ -216,8 +216,8 @@ def select(
 ) -> Selection:
     """Rank a trial's families, lines or trees, and say which to keep and what genetic gain to expect.
 
-    If the table has spectra, they are validated on held-out families, and count in the ranking as far as they predict
-    the traits' genetic values.
+    If the table has spectra, they are validated on held-out families, and then used in the ranking. Their weight
+    depends on how well they predict the traits' genetic values.
 
     Args:
         table: A file or a DataFrame with a row for each tree, plot or scan. It needs no spectra.
@@ -292,7 +292,7 @@ def select(
         lab_candidates = list_candidates(lab, decision_settings.unit, untested)
         decision_settings.check_keep(lab_candidates, index)
 
-        # The folds, and the flags and settings that this trial gives no effect.
+        # Make the folds, and refuse the flags that have no effect on this trial.
         has_spectra = len(trial.bands) > 0
         has_related_groups = groups_are_related(trial)
         members = _outer_folds(trial, rows, fold, config) if has_spectra or has_related_groups else []
@@ -303,6 +303,8 @@ def select(
             )
         if auxiliary_sets and not has_spectra:
             raise InputError(f"--auxiliary has no effect, since {rows.source} has no spectra. Leave it out.")
+        # Collect what this trial has. ``refuse_idle`` then refuses any setting that the user gave and that has no
+        # effect on such a trial.
         facts = trial_facts(lab) | {
             "fold": fold,
             "economic": economic,
@@ -383,23 +385,24 @@ def _fit_lab_values(
             raise
         lab = fit(replace(settings, traits="separate"))
         rows.note("The traits are fitted one by one, since this trial is too large to fit them together.")
+    # With one row for each line, the genetic share cannot be estimated, so fit again with the user's value.
     if lab.trial.model.assumed_share:
         trial = lab.trial.with_model(replace(lab.trial.model, assumed_share=assumed_share))
         return replace(lab, trial=trial).with_fit(trial.fit())
-    if lab.effects is lab.separate:
+    if lab.effects is lab.separate:  # the traits were fitted one by one
         return lab
     # The prior of a joint fit gives every trait some genetic variance. That alone must not rank families, and must not
     # be reported as a heritability.
     separate = lab.with_fit(lab.separate)
-    if not separate.effects.merit.value.any():
+    if not separate.effects.merit.value.any():  # fitted alone, every trait's BLUPs are 0
         return separate
-    if settings.shrinkage == 0:
+    if settings.shrinkage == 0:  # there is no prior
         return lab
     return replace(lab, components=separate.components.assign(mean=lab.components["mean"]))
 
 
 def _frcf_settings(config: Config) -> FrcfSettings:
-    """Read the settings of FRCF-MTR from ``select``'s config, and refuse wrong ones before any fitting starts."""
+    """Read and check the settings of FRCF-MTR, the model that combines several calibrations to predict families."""
     refit_blups = check_choice("blups", config["blups"], ("refit", "fixed")) == "refit"
     for key in ("library", "comparators"):
         if not isinstance(config[key], list) or not all(isinstance(name, str) for name in config[key]):
@@ -458,7 +461,7 @@ def _add_notes_on_spectra(study: SpectraStudy, rows: Table) -> None:
 
 
 def _outer_folds(trial: Trial, rows: Table, fold: str | None, config: Config) -> list[Member]:
-    """The folds of the cross-validation, as members whose ``train`` masks are over the trial's families.
+    """The folds of the cross-validation by family. Each is a ``Member``, whose ``train`` mask is over the families.
 
     A family is held out only if one of its trees has a lab value, and also a spectrum if the table has spectra. All
     other families are in every training set. ``fold`` names the user's own column of folds, if there is one.
@@ -619,9 +622,11 @@ def _describe_change(with_values: Decision, without_values: Decision) -> str | N
 
 
 def _names_before_where(table_input: TableInput, trial: Trial) -> np.ndarray:
-    """The names in the whole table, before ``--where`` left out rows; empty without ``--where`` or a file of relatives.
+    """The names in the whole table, including the rows that ``--where`` leaves out.
 
-    They are the names of the groups or the ids of the trees, whichever the file of relatives uses.
+    The result is empty unless both ``--where`` and a file of relatives were given.
+
+    The names are those of the groups or the ids of the trees, whichever the file of relatives uses.
     """
     if not (table_input.where and trial.terms.sources):
         return np.zeros(0, object)

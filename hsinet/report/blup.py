@@ -15,9 +15,8 @@ from hsinet.report.page import Mark, Page, PageTable, Part, Section, Verdict, fo
 from hsinet.report.plot import BLUE, GREY, Plot, draw_plot, legend_above, shorten_name, shorten_names
 
 _NAMED_BEST = 5  # groups that are listed for each site
-_MIN_CORRELATION_FOR_ONE_LIST = (
-    0.8  # genetic, between sites; below it, selecting for each site usually gains more
-)
+# Genetic, between sites; below it, selecting for each site usually gains more.
+_MIN_CORRELATION_FOR_ONE_LIST = 0.8
 _UNEQUAL_SD_RATIO = 3  # a site with so many times the SD of another dominates the ranking
 _MIN_VALUES_FOR_SD = 20  # at one site; fewer give an SD that is too uncertain to compare
 # The next limits keep the page readable and small.
@@ -65,7 +64,7 @@ def _effects_sections(analysis: TrialAnalysis) -> list[Section]:
                 text += f" The values shown here include {part} (column {column} in blups.csv)."
         parts = _effects_parts(analysis, blups, words.group)
         sections.append(Section(words.substitute_nouns("Family effects"), [text, *parts]))
-    if analysis.unit != "groups":
+    if analysis.unit != "groups":  # a trial of crosses
         text = (
             "A parent's general combining ability (GCA) is what it adds to each of its crosses, in the trait's "
             "units. parents.csv has the GCA of every parent."
@@ -75,8 +74,7 @@ def _effects_sections(analysis: TrialAnalysis) -> list[Section]:
 
 
 def _effects_parts(analysis: TrialAnalysis, blups: pd.DataFrame, noun: str) -> list[Part]:
-    """The plots and the table of a section on BLUPs: a plot for each trait whose BLUPs vary,
-    and one table of all traits.
+    """The parts of a section on BLUPs: a plot for each trait whose BLUPs vary, and one table of all traits.
 
     ``blups`` has the columns of ``blups.csv``, and ``noun`` is the word for its groups, such as "family" or "parent".
     """
@@ -105,7 +103,7 @@ def blup_answer(analysis: TrialAnalysis) -> list[str]:
     reported = analysis.reported_values
     components = analysis.components
     words = trial.words
-    specific = trial.model.term_index("specific")
+    specific = trial.model.term_index("specific")  # the non-additive genetic effect, if the model has one
     has_values = trial.assays.T > 0
     if analysis.unit == "parents":
         words = replace(words, group="parent")
@@ -113,7 +111,7 @@ def blup_answer(analysis: TrialAnalysis) -> list[str]:
         components = components.assign(
             var_group=reported(lambda fit: fit.variances[:, 0]), reliability=reliability
         )
-    elif specific:
+    elif specific:  # judge the whole genetic value, additive and non-additive
         components = components.assign(
             var_group=reported(lambda fit: fit.merit.variance.mean(1)),
             reliability=reported(lambda fit: fit.merit.reliability.mean(1, where=has_values)),
@@ -201,7 +199,7 @@ def _site_sections(analysis: TrialAnalysis) -> list[Section]:
         "family's value at each site."
     )
     tables = [pd.DataFrame({"trait": agreement.target, "genetic correlation": agreement.genetic_correlation})]
-    if analysis.coefficients is None:
+    if analysis.coefficients is None:  # there is no selection index, so list the best in each trait
         rows = [
             (trait, *row)
             for trait, comparison in analysis.site_rankings.items()
@@ -237,6 +235,7 @@ def _correlation_sections(analysis: TrialAnalysis) -> list[Section]:
     errors = np.where(is_hidden, np.nan, effects.genetic_correlation_errors)
     first, second = np.triu_indices(len(traits), 1)
     names = np.array(traits, dtype=object)
+    # A residual correlation is shown only for two traits that were measured on the same records.
     shares_records = effects.has_evidence[len(effects.model.random) :].any(0)
     residual = np.where(shares_records, covariance_to_correlation(effects.covariances[-1]), np.nan)
     pairs = pd.DataFrame(
@@ -355,8 +354,8 @@ def _sites_verdict(comparison: SiteRankings, subject: str, top: str, groups: str
     correlation = f"The genetic correlation between sites is {comparison.correlation:.2f}"
     one_list = f"For {subject}, one list serves all the sites."
     site = comparison.least_typical_site
-    shared = comparison.best_shared[site]
-    if comparison.p >= 0.05:
+    shared = comparison.best_shared[site]  # the share of that site's best groups that are best overall too
+    if comparison.p >= 0.05:  # the correlation is not significantly below 1
         return Verdict(
             Mark.YES, one_list, f"{correlation}, and the sites' rankings may differ only by chance."
         )
@@ -392,8 +391,8 @@ def _unequal_spread_warnings(analysis: TrialAnalysis) -> list[str]:
             wide, narrow = trial.model.sites[[spread.idxmax(), spread.idxmin()]]
             warnings.append(
                 f"{trait!r} varies {spread.max() / spread.min():.1f} times as widely at {wide!r} as at {narrow!r}. "
-                "So the sites do not count equally, and seem to agree less than they do. If it was measured in other "
-                "units or at another age there, convert the sites' values to one scale."
+                "So the sites do not count equally in the ranking, and seem to agree less than they do. If the sites "
+                "measured this trait in different units or at different ages, convert their values to one scale."
             )
     return warnings
 

@@ -206,7 +206,7 @@ def _choice_verdict(findings: Findings) -> Verdict:
 
 
 def _weak_evidence_warning(findings: Findings) -> str:
-    """A warning if the ranking rests on assumed genetic shares, or on no significant differences; otherwise ""."""
+    """A warning if the genetic variance was assumed, or if no trait differs significantly; otherwise ""."""
     trial = findings.lab.trial
     words = trial.words
     if trial.model.assumed_share:
@@ -217,6 +217,7 @@ def _weak_evidence_warning(findings: Findings) -> str:
             "heritability, set assumed_share to it. To estimate these shares from the data, give each plot its own "
             "row, or add --markers."
         )
+    # If the model also has a non-additive ("specific") genetic effect, test it together with the additive one (term 0).
     specific_term = trial.model.term_index("specific")
     p = findings.components.p if specific_term is None else findings.lab.effects.p_value(0, specific_term)
     groups_differ = (p[findings.decision.index.weights != 0] < 0.05).any()
@@ -255,7 +256,7 @@ def _gain_text(findings: Findings) -> str:
     """A paragraph on the expected gain in the index's traits, the gain over any checks, and changes in other traits."""
     decision = findings.decision
     in_index = decision.index.weights != 0
-    if decision.has_no_support[in_index].all():
+    if decision.has_no_support[in_index].all():  # their genetic variance comes only from the prior
         return (
             "No gain can be promised, since these data show no genetic variance in the traits of the index."
         )
@@ -313,6 +314,7 @@ def _spectra_text(findings: Findings) -> str:
         )
 
     if model.assumed_share or study.joint.scans.are_copied:
+        # There is one row or one spectrum for each family, so genetics and environment are hard to separate.
         predicted = "the lab values of families that were not in the calibration"
         sentences = (
             [] if model.assumed_share else [accuracy, "A family's single spectrum is counted only once."]
@@ -347,7 +349,7 @@ def _relatives_text(findings: Findings) -> str:
         return ""
     in_index = findings.decision.index.weights != 0
     correlations = findings.sources[in_index].set_index("target").mean()
-    from_relatives = correlations.iloc[0]
+    from_relatives = correlations.iloc[0]  # the first source is the markers, kinship or pedigree
     if np.isnan(from_relatives):
         return ""
     source = _relatives_noun(findings)
@@ -381,7 +383,10 @@ def _ranking_section(findings: Findings) -> Section:
         "BLUP is the measured difference from the mean, shrunk towards 0 where the data are few or noisy. "
     )
     if findings.decision.settings.index_sd == "blups":
-        text += "Dividing by the BLUPs' standard deviation undoes that, so a low heritability does not lower a weight."
+        text += (
+            "The index divides each trait by the standard deviation of its BLUPs. That undoes the shrinkage, so a low "
+            "heritability does not lower a trait's weight."
+        )
     else:
         text += "So a trait with a low heritability has little effect on the index."
     parts = [_ranking_plot(findings, ranked), *_cut_paragraph(ranked), text, _ranking_table(findings, ranked)]
@@ -582,7 +587,7 @@ def _genetic_signal_section(findings: Findings) -> Section:
 
 
 def _held_out_section(findings: Findings) -> Section:
-    """The section with FRCF-MTR's scores on held-out families, and a plot of predicted against observed values."""
+    """The section with the scores of the main model of spectra (``FRCF``) on held-out families, with scatter plots."""
     scores = pd.DataFrame(findings.metrics["models"][FRCF]).T
     headers = {
         "rmse": "typical error",
@@ -599,9 +604,8 @@ def _held_out_section(findings: Findings) -> Section:
         "better than the mean. “Gain captured” is the gain from selecting by spectra, as a share of the gain from "
         "selecting by lab values."
     )
-    relatedness = (
-        [] if len(findings.sources) else [_relatedness_text(findings)]
-    )  # else in the relatives' section
+    # If the report has a section on relatives, this paragraph stands there instead.
+    relatedness = [] if len(findings.sources) else [_relatedness_text(findings)]
     columns = np.flatnonzero(findings.validation.index.variance > 0)[:_MAX_PLOTS]
     plots = [_held_out_plot(findings, int(column)) for column in columns]
     return Section("How well spectra predict the lab values", [text, *relatedness, table, *plots])
@@ -662,7 +666,10 @@ def _models_section(findings: Findings) -> Section:
 
 
 def _comparison_with_pls(comparison: Mapping[str, float]) -> str:
-    """A sentence on whether FRCF-MTR beat plain PLS, from their entry in ``metrics["comparisons"]``."""
+    """A sentence on whether FRCF-MTR beat plain PLS, from their entry in ``metrics["comparisons"]``.
+
+    FRCF-MTR is the model of spectra that the ranking uses. ``relative`` is the share by which its error is lower.
+    """
     if math.isnan(comparison["p"]):
         return "FRCF-MTR and plain PLS could not be compared, because too few families have a held-out error."
     relative = comparison["relative"]
@@ -717,7 +724,7 @@ def _relatedness_text(findings: Findings) -> str:
             "The relationships between held-out and training groups are not computed, because the trial has over "
             f"{MAX_GROUPS_FOR_RELATEDNESS:,} groups."
         )
-    if findings.lab.unit != "groups":
+    if findings.lab.unit != "groups":  # a trial of crosses
         return "Expect a lower accuracy for new crosses whose parents were not in this trial."
     exception = ", except that they may share a population" if trial.terms.population else ""
     return (
@@ -730,7 +737,7 @@ def _heritability_section(findings: Findings) -> Section:
     """The heritability section of ``blup``'s report, with a remark if the ranking uses other (shrunk) variances."""
     lab = findings.lab
     section = heritability_section(lab.components, lab.concordance, lab.trial.words)
-    if lab.effects is lab.separate or lab.settings.shrinkage == 0:
+    if lab.effects is lab.separate or lab.settings.shrinkage == 0:  # no prior has shrunk the variances
         return section
     text = (
         "Each heritability comes from a fit of that trait alone, and not from the shrunk variances of the fit of all "

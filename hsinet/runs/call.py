@@ -71,7 +71,10 @@ class Call:
         }
 
     def _model_files(self, config: Mapping[str, Any]) -> list[Path]:
-        """Return the file of each saved model that the command read. A ``model.json`` also covers its weights."""
+        """Return the file of each saved model that the command read, as ``run`` or through ``model.init_from``.
+
+        For a model folder, this is its ``model.json``, which holds the checksum of the weights.
+        """
         names = [self.arguments.get("run"), config.get("model", {}).get("init_from")]
         overrides = self.arguments.get("overrides") or ()
         lines = [overrides] if isinstance(overrides, str) else overrides
@@ -110,6 +113,7 @@ def repeatable(command: Command) -> Command:
 
     @functools.wraps(command)
     def recording(*args: Any, **keywords: Any) -> Any:
+        """Run the command with its arguments and config checksums in ``CURRENT_CALL``, for the run folder to store."""
         given = signature.bind(*args, **keywords).arguments
         arguments = {
             name: value
@@ -129,7 +133,7 @@ def repeatable(command: Command) -> Command:
 
 
 def record_finding(key: str, text: str) -> None:
-    """Add an entry to the running command's recorded call, so that ``hsinet rerun`` can compare it."""
+    """Add an entry to the running command's call in ``provenance.json``, so that ``hsinet rerun`` can compare it."""
     if call := CURRENT_CALL.get():
         call.findings[key] = text
 
@@ -143,7 +147,10 @@ def init_from_values(override: str) -> list[str | None]:
 
 
 def input_checksum(path: Path) -> str:
-    """Return the checksum of a file, or of a folder of scans without its hidden files and run folders."""
+    """Return the checksum of a file, or of a folder of scans without its hidden files and run folders.
+
+    Scans are large, so a folder's checksum covers only the name, the size and the start of each file.
+    """
     if not path.is_dir():
         return checksum(path)
     digest = hashlib.sha256()
@@ -167,7 +174,7 @@ def possible_input_paths(name: str, run: Path, call: Mapping[str, Any]) -> list[
     Args:
         name: The input's path, as the user gave it.
         run: The present path of the run folder.
-        call: The recorded call, from :meth:`Call.describe`. Empty for a run of 0.1 or 0.2.
+        call: The recorded call, from :meth:`Call.describe`. Empty for a run of hsinet 0.1 or 0.2.
     """
     file = Path(name).expanduser()
     run = run.resolve()
@@ -176,6 +183,7 @@ def possible_input_paths(name: str, run: Path, call: Mapping[str, Any]) -> list[
         original = Path(call["directory"], file)
         places.append(original)
         with suppress(ValueError):  # on Windows, no relative path leads to another drive
+            # Where the input would be if it had been moved together with the run folder.
             moved = Path(os.path.normpath(run / os.path.relpath(original, call["run"])))
             places.insert(1 if file.is_absolute() else 0, moved)
     places += [root / file for root in (Path.cwd(), run, *run.parents)]
@@ -219,8 +227,9 @@ def _config_checksums(config_dir: Path | str | None) -> dict[str, str]:
 def _imported_code(targets: Iterable[str], config_dir: Path | str | None) -> dict[str, Path]:
     """Return the source files of the user's modules, by paths such as ``nets/blocks.py``.
 
-    These are the modules that the ``targets`` name, and every imported module from the same folders or from
-    ``config_dir``. In an installed package, only the modules that a target names count.
+    ``targets`` are Hydra's class paths, such as ``nets.blocks.Net``. The result has the modules that they name, and
+    every imported module from the same folders or from ``config_dir``. Of an installed package, it has only the
+    modules that are named.
     """
     targets = [target for target in targets if not target.startswith("hsinet.")]
     if not targets:

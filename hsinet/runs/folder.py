@@ -98,7 +98,7 @@ class RunFolder:
         self.write_json(PROVENANCE, provenance)
 
     def seal(self) -> None:
-        """Add the checksums of the draft's files to ``provenance.json``, and flush all files to the disk."""
+        """Add the checksums of this run's files to ``provenance.json``, and flush all files to the disk."""
         files = dict(sorted(files_in(self.path)))
         provenance = json.loads((self.path / PROVENANCE).read_bytes())
         provenance["files"] = {name: checksum(file) for name, file in files.items()}
@@ -109,7 +109,7 @@ class RunFolder:
 
 @contextmanager
 def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunFolder | None]:
-    """Lock ``out`` and yield a draft run folder, which is renamed to ``out`` if the block ends without an error.
+    """Lock ``out`` and yield a temporary run folder, which is renamed to ``out`` if the block ends without an error.
 
     The block must end with :meth:`RunFolder.record`. ``overwrite`` replaces only the files that an earlier run wrote.
     With ``out=None``, this yields None and writes nothing.
@@ -141,7 +141,7 @@ def run_folder(out: Path | str | None, overwrite: bool = False) -> Iterator[RunF
 
 
 def _finish_replacing(old: Path, target: Path) -> None:
-    """Finish replacing the run that was set aside as ``old``.
+    """Finish or undo the replacement of an earlier run, whose folder was renamed from ``target`` to ``old``.
 
     If a new run is at ``target``, the user's own files move into it. Otherwise the old run is put back.
     """

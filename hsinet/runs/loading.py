@@ -21,8 +21,8 @@ def load(
 
     Args:
         run: A run folder, its ``model`` folder, or a checkpoint of an hsinet model from your own Trainer.
-        config_dir: Your own config folder, if the model uses your code. A saved model may name only hsinet's classes
-            and the classes that these configs name.
+        config_dir: Your own config folder, if the model uses your code. For safety, a saved model is
+            loaded only if its classes are hsinet's own or are listed in the YAML files of this folder.
         model: The class that the run was trained with, if you passed that class in Python.
 
     Example:
@@ -60,6 +60,7 @@ def _substitute_class(description: Mapping[str, Any], model: Callable[..., Any])
     found = []
 
     def substitute(settings: Settings) -> Settings:
+        """Point these settings to the user's class, and add them to ``found``, if they name a class of that name."""
         if str(settings.get(CLASS)).rpartition(".")[2] != path.rpartition(".")[2]:
             return settings
         found.append(settings)

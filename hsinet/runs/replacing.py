@@ -77,6 +77,10 @@ class Output:
     """
 
     def __init__(self, out: Path | str, command: str, overwrite: bool, inputs: Iterable[object] = ()) -> None:
+        """Store where a command will write, and refuse now if an existing file there may not be replaced.
+
+        The *receipt* is a hidden file beside the output, with the checksums of the files that the command wrote.
+        """
         self.path = Path(out)
         self._command = command
         self._overwrite = overwrite
@@ -86,7 +90,11 @@ class Output:
         self.check([self.path])
 
     def check(self, files: Iterable[Path]) -> None:
-        """Raise InputError if one of these files, which are in the output's folder, exists and may not be replaced."""
+        """Raise InputError if one of these files, which are in the output's folder, exists and may not be replaced.
+
+        A file may be replaced if it is empty, if this command wrote it and nobody changed it, or with ``--overwrite``.
+        An input or a file of a run folder is never replaced.
+        """
         written = self._read_checksums()
         for file in filter(os.path.lexists, files):
             if file.is_dir():
@@ -101,7 +109,10 @@ class Output:
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
-        """Yield a draft path in a hidden folder. If the block succeeds, that folder's files move to the output's."""
+        """Lock the output, and yield a temporary path to write it to, in a hidden folder.
+
+        If the block succeeds, all files in that folder move into the output's folder, the output itself last.
+        """
         self.path.parent.mkdir(parents=True, exist_ok=True)
         drafts = self.path.with_name(f".{self.path.name}.partial")
         with name_file_in_disk_errors(self.path), self._claim():
@@ -114,7 +125,10 @@ class Output:
                 shutil.rmtree(drafts, ignore_errors=True)
 
     def _publish(self, drafts: list[Path]) -> None:
-        """Move finished drafts into the output's folder, and record their checksums in the receipt."""
+        """Move finished temporary files (``drafts``) into the output's folder, and record their checksums.
+
+        By these checksums, a later run recognises the files as unchanged, and so as safe to replace.
+        """
         for draft in drafts:
             flush_to_disk(draft)
         old = self._read_checksums()
@@ -129,7 +143,10 @@ class Output:
         self._write_checksums(old | new)
 
     def _read_checksums(self) -> dict[str, list[str]]:
-        """Return the receipt's checksums by file name. Empty if the receipt is missing, damaged or too new."""
+        """Return the checksums by file name from the receipt, a hidden file that lists what this command wrote.
+
+        The result is empty if the receipt is missing, damaged, of another version or from another command.
+        """
         with suppress(AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError):
             receipt = json.loads(self._receipt.read_bytes())
             if (receipt["format_version"], receipt["command"]) == (RECEIPT_VERSION, self._command):
@@ -147,7 +164,7 @@ class Output:
         return lock_output(self.path)
 
     def _refusal(self, file: Path, was_recorded: bool) -> InputError:
-        """Return the error for a file that may not be replaced. ``was_recorded`` says that the receipt lists it."""
+        """Return the error for a file that may not be replaced. ``was_recorded`` says that this command wrote it."""
         reason = "was changed after" if was_recorded else "exists, with no record that"
         return InputError(
             f"{file} {reason} {self._command} wrote it. Choose another --out, or add --overwrite."
@@ -178,10 +195,11 @@ class ExtractOutput(Output):
         super().__init__(table, "extract", overwrite, inputs)
 
     def _read_checksums(self) -> dict[str, list[str]]:
+        """Return the table's checksums from the record, the file in which ``extract`` stores how it made the table."""
         return {self.path.name: self._record.checksums}
 
     def _write_checksums(self, files: dict[str, list[str]]) -> None:
-        """Store the table's checksums in the extraction's record, and write the record."""
+        """Store the table's checksums in the record, the file in which ``extract`` stores how it made the table."""
         self._record.checksums = files[self.path.name]
         write_record(self._record, self.path)
 
@@ -197,7 +215,10 @@ class ExtractOutput(Output):
         )
 
     def _check_outside_runs(self, file: Path) -> None:
-        """Refuse a file that a run folder owns, unless it is a table with an extraction's record."""
+        """Refuse to replace a file of a run folder, unless it is a table that ``extract`` wrote.
+
+        Such a table is known by its record file, in which ``extract`` stores how it made the table.
+        """
         if not record_file(file).is_file():  # the demo's table lies in a run, and can be reviewed there
             super()._check_outside_runs(file)
 
@@ -295,6 +316,7 @@ def _is_run_file(name: str, provenance: dict[str, Any]) -> bool:
     """Whether the run with this provenance wrote a file with this relative name."""
     if "files" in provenance:
         return name in provenance["files"]
+    # The oldest format lists no files, so compare with the names that each command wrote in that format.
     patterns = _FORMAT_1_NAMES.get(provenance["command"], "").split()
     if provenance.get("inputs", {}).keys() == _DEMO_INPUTS:  # the demo is recorded as a run of select
         patterns.append(_DEMO_CACHE)
@@ -304,7 +326,7 @@ def _is_run_file(name: str, provenance: dict[str, Any]) -> bool:
 def _unedited_files(folder: Path, provenance: dict[str, Any]) -> Iterator[Path]:
     """Yield the files that a run wrote and nobody has edited.
 
-    Format 1 has no checksums, so there a file counts as edited if it is newer than ``provenance.json``.
+    A run in the oldest format has no checksums. Its file counts as edited if it is newer than ``provenance.json``.
     """
     finished = (folder / PROVENANCE).stat().st_mtime + _COPY_SECONDS
     for name, file in files_in(folder):

@@ -58,7 +58,7 @@ def _read_training_rows(run: Any, model: Predictor, training: Source | None) -> 
     table: Source
     if training is None:
         table, *sheets = (_find_unchanged_input(name, digest, folder, provenance) for name, digest in inputs)
-    else:  # its lab sheets are needed only if it lacks the lab values
+    else:  # the run's lab sheets are joined below, only if the given table lacks the lab values
         table = training
         sheets = []
     flags = provenance["flags"]
@@ -90,10 +90,10 @@ def _read_training_rows(run: Any, model: Predictor, training: Source | None) -> 
 
 
 def add_training_records(run: Any, model: Predictor) -> Predictor:
-    """Return the model with a record of its training rows in each of its parts.
+    """Return the model with a training record in each part: fingerprints by which training rows are recognised.
 
-    A model of hsinet 0.1 has no record. It gets a partial one, with the ids and lab values in its run's
-    ``predictions.csv``.
+    A model of hsinet 0.1 has no such record. It gets a partial one, made of hashes of the ids and lab values in its
+    run's ``predictions.csv``.
     """
     if all(part.record for part in model.parts):
         return model

@@ -29,9 +29,8 @@ _YES_WORDS = {
     "y",
     "x",
 }  # these mark a check in a column whose header is one of the words above
-_MAX_ENTRY_TYPES = (
-    12  # a column with more distinct values does not hold types of entry, such as "check" and "new"
-)
+# A column with more distinct values does not hold types of entry, such as "check" and "new".
+_MAX_ENTRY_TYPES = 12
 # Checks are a minority. These are the largest shares of the groups that are taken for checks: those that a column
 # marks, and those that only have more plots than the rest, which is weaker evidence.
 _MAX_SHARE_MARKED = 0.4
@@ -42,6 +41,8 @@ _MIN_REPLICATION = 3  # a check has at least this many times the median number o
 
 def advise_on_checks_and_candidates(trial: Trial, rows: Table, selected: np.ndarray) -> list[str]:
     """Paragraphs that suggest ``--candidates`` or ``--check``, where the user gave neither and one seems needed.
+
+    Checks are established varieties that are grown only for comparison. ``--candidates`` limits what may be selected.
 
     Args:
         rows: The table from which ``trial`` was made.
@@ -78,11 +79,12 @@ def _advise_on_earlier_years(trial: Trial, tree_rows: Table, selected: np.ndarra
 
 
 def _advise_on_marked_checks(trial: Trial, tree_rows: Table) -> str | None:
-    """Suggest ``--check`` if a column marks a few groups with a word such as "check" or "control"."""
+    """Suggest ``--check`` if a column marks a few groups as check varieties, by a word such as "control"."""
     for header, cells in scalar_columns(tree_rows).items():
         values = cells.dropna().unique()
         if header in trial.traits or len(values) > _MAX_ENTRY_TYPES:
             continue
+        # In a column whose header is such a word, a cell like "yes" or "1" also marks a check.
         header_names_checks = _CHECK_WORDS.intersection(header_words(header))
         marks = _CHECK_WORDS | _YES_WORDS if header_names_checks else _CHECK_WORDS
         for value in values:
@@ -98,6 +100,7 @@ def _advise_on_marked_checks(trial: Trial, tree_rows: Table) -> str | None:
 
 def _advise_on_replicated_checks(trial: Trial) -> str | None:
     """Suggest ``--check`` if a few groups have several times the usual number of plots, as in an augmented design."""
+    # Each group's number of plots with a lab value. Check varieties are usually repeated in every block.
     plot_counts = trial.assays.max(1)
     usual_count = np.median(plot_counts[plot_counts > 0])
     has_more = plot_counts > usual_count

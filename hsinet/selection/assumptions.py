@@ -71,6 +71,8 @@ def enforce_positive_correlations(
     The prediction was calibrated on this same trait, so a negative estimate is taken to be sampling error. It would
     rank unassayed families in the reverse order of their predictions. The variances do not change.
 
+    The matrices hold the ``lab_count`` lab traits first, and then their predictions from spectra.
+
     Args:
         predicted_traits: For each prediction in the matrices, the position of its lab trait.
     """
@@ -96,8 +98,8 @@ def split_by_assumed_shares(covariances: Covariances, lab_count: int, assumed_sh
     """Split the phenotypic covariance into a genetic and a residual part by fixed shares.
 
     This is for a trial with one row for each line and no relatives, where only the sum of the two can be estimated.
-    Of the covariance that the spectra predict, ``GENETIC_SHARE_OF_PREDICTED`` is taken as genetic. Of the rest, the
-    user's ``assumed_share`` is.
+    Of the covariance that the spectra predict, ``GENETIC_SHARE_OF_PREDICTED`` is taken as genetic. Of the remaining
+    covariance, the user's ``assumed_share`` is taken as genetic.
     """
     phenotypic = covariances.matrices[0] + covariances.matrices[-1]
     explained = _explained_by_predictions(phenotypic, lab_count)
@@ -111,7 +113,7 @@ def add_error_of_assumed_shares(effects: Estimates) -> Estimates:
     """The BLUPs of a joint fit, with the added uncertainty of genetic shares that were assumed and not estimated.
 
     If the true shares differ by a fraction f, the BLUPs and their error covariances both differ by about f. That adds
-    ``f² × BLUP² + f × error covariance``. Half of it is stored, because ``Index.standard_errors`` counts it twice.
+    ``f² × BLUP² + f × error covariance``. Half of this is stored, because ``Index.standard_errors`` doubles it.
     """
     assert effects.error_covariance is not None
     fraction = RELATIVE_ERROR_OF_ASSUMED_SHARES
@@ -176,5 +178,8 @@ def _explained_by_predictions(covariance: np.ndarray, lab_count: int) -> np.ndar
 
 
 def _with_matrices(covariances: Covariances, matrices: np.ndarray) -> Covariances:
-    """The ``covariances`` with new ``matrices``. A trait has a term wherever its new variance is positive."""
+    """The ``covariances`` with new ``matrices`` (random terms, traits, traits).
+
+    A random term is marked as present for a trait if that trait's new variance in the term is positive.
+    """
     return Covariances(matrices, np.einsum("kii->ki", matrices) > 0, covariances.correlations)

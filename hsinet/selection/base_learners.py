@@ -92,9 +92,9 @@ class FittedJob:
     model: TorchModel | np.ndarray  # an array holds the coefficients from ``FamilySpectra.fit``
 
     def __call__(self, spectra: np.ndarray) -> np.ndarray:
-        """Predict this job's traits (trees, traits of the job) from whole ``spectra`` (trees, bands)."""
+        """Predict (trees, this model's traits) from this model's own bands of the whole ``spectra`` (trees, bands)."""
         x = spectra[:, self.columns]
-        if isinstance(self.model, np.ndarray):
+        if isinstance(self.model, np.ndarray):  # a linear model: the intercepts, then the coefficients
             return self.model[0] + x @ self.model[1:]
         return self.model.predict(as_tensor(x))[0].numpy()
 
@@ -102,7 +102,9 @@ class FittedJob:
 def tissue_jobs(
     traits: Sequence[str], bands: Bands, traits_by_tissue: Mapping[str, Sequence[str]]
 ) -> dict[str, list[Job]]:
-    """For each value of a learner's setting ``tissues``, the jobs that say which bands predict which traits.
+    """For each value of the setting ``tissues``, say which models to fit, and from which bands.
+
+    A *job* is one model to fit: a list of band ranges, each with the traits that it predicts. The values are:
 
     - ``own``: each trait is predicted from the bands of its own tissue, or from all bands if it has no tissue.
     - ``all``: every trait is predicted from all bands.
@@ -153,7 +155,7 @@ def tissue_jobs(
 def cross_fit(
     learner: BaseLearner, samples: Samples, folds: Sequence[FoldTargets], dispatcher: "Dispatcher"
 ) -> tuple[np.ndarray, list[FittedJob]]:
-    """Predict every tree in each outer fold, by a fit of ``learner`` that did not see the tree's family.
+    """Predict every tree's traits in each outer fold, by a fit of ``learner`` that did not see the tree's family.
 
     A training family is predicted by a fit to the other inner folds. Any other family is predicted by the fit to all
     the outer fold's training families.
@@ -161,9 +163,8 @@ def cross_fit(
     Returns:
         The predictions (folds, trees, traits), and the learner fitted to all training families of the last fold.
     """
-    if folds[
-        0
-    ].is_adjusted:  # each fold then has lab values of its own, so the folds cannot be fitted together
+    # Lab values that were adjusted for sites and blocks differ between folds, so each fold is then fitted alone.
+    if folds[0].is_adjusted:
         by_fold = [
             _cross_fit_together(learner, replace(samples, y=fold.values), [fold], dispatcher)
             for fold in folds
@@ -175,13 +176,18 @@ def cross_fit(
 def _cross_fit_together(
     learner: BaseLearner, samples: Samples, folds: Sequence[FoldTargets], dispatcher: "Dispatcher"
 ) -> tuple[np.ndarray, list[FittedJob]]:
-    """Do the work of :func:`cross_fit` for outer folds that all learn from the lab values in ``samples``."""
+    """Predict every tree in each outer fold by a fit that did not see its family, fitting all folds together.
+
+    All folds learn from the same lab values, those in ``samples``. Each of the learner's *jobs* is one model, which
+    predicts some traits from some bands. Returns the predictions (folds, trees, traits), and the last fold's models.
+    """
     predicted = np.empty((len(folds), *samples.y.shape))
     fitted_jobs = []
     spec = learner.model.spec if isinstance(learner.model, FitSettings) else None
     for job in learner.jobs:
         job_samples = _samples_of_job(samples, job)
         members = _members_of_folds(job_samples, folds)
+        # A PLS that chooses its own number of components predicts the inner folds anyway, so they are reused.
         if spec and spec.name == "pls" and spec.model["components"] is None:
             by_row, model = _cross_fit_tuned_pls(
                 cast(FitSettings, learner.model), job_samples, members, dispatcher
@@ -197,13 +203,17 @@ def _cross_fit_together(
     if not np.isfinite(predicted).all():
         raise InputError(
             f"The learner {learner.name} gave no prediction in some folds. Either too few families have lab values, "
-            "or its training diverged. Lower its learning rate (lr), or remove it from library and comparators."
+            "or its training diverged. Lower its learning rate (lr), or remove its name from the settings library "
+            "and comparators, as in 'library=[tt_pls,both_pls]'."
         )
     return predicted, fitted_jobs
 
 
 def _samples_of_job(samples: Samples, job: Job) -> Samples:
-    """The samples that a job learns from: its parts stacked as rows, named by the first part's bands and traits."""
+    """The training data of one model (a *job*), whose parts are each a range of bands with some traits.
+
+    The parts, such as heartwood and sapwood, are stacked as rows. Bands and traits take the first part's names.
+    """
     first = job[0]
     task = Task(
         samples.task.bands[first.columns], tuple(samples.task.targets[trait] for trait in first.traits)
@@ -214,9 +224,13 @@ def _samples_of_job(samples: Samples, job: Job) -> Samples:
 
 
 def _members_of_folds(samples: Samples, folds: Sequence[FoldTargets]) -> list[Member]:
-    """A member for each outer fold, which trains on the fold's families that have a lab value in ``samples``."""
+    """Describe one fit (a ``Member``: its training rows and its seed) for each outer fold.
+
+    It trains on the rows of those training families of the fold that have a lab value in ``samples``.
+    """
     has_values = np.bincount(samples.groups, samples.known, len(folds[0].is_training)) > 0
     # Folds of the same partition get the very same array, which lets them share work.
+    # A partition gives the outer fold of each family.
     row_partitions = {fold.partition.tobytes(): fold.partition[samples.groups] for fold in folds}
     return [
         Member(
@@ -232,6 +246,9 @@ def _cross_fit_tuned_pls(
     settings: FitSettings, samples: Samples, members: Sequence[Member], dispatcher: "Dispatcher"
 ) -> tuple[np.ndarray, TorchModel | np.ndarray]:
     """Cross-fit a PLS that chooses its own number of components, reusing the inner folds that it predicts for that.
+
+    Each of ``members`` is one outer fold's fit. Its training rows are predicted by the inner fold that left them out,
+    and its other rows by the fit to all its training rows.
 
     Returns:
         The predictions (members, rows, traits), and the last member's model.
@@ -251,10 +268,12 @@ def _cross_fit_inner_folds(
     blups: Sequence[np.ndarray],
     dispatcher: "Dispatcher",
 ) -> tuple[np.ndarray, TorchModel | np.ndarray]:
-    """Cross-fit any learner: for each member, one fit without each inner fold, and one on all its training rows.
+    """Predict every row in each outer fold (each of ``members``) by a fit that did not train on that row.
+
+    For each outer fold, the learner is fitted once without each inner fold, and once on all the training rows.
 
     Args:
-        blups: For each member, the BLUPs (families, traits) that the family-spectrum learner is fitted to.
+        blups: For each member, the BLUPs (families, traits). Only a ``FamilySpectra`` learner is fitted to them.
 
     Returns:
         The predictions (members, rows, traits), and the last member's model of all its training rows.

@@ -23,7 +23,7 @@ _MIN_RELIABILITY = 1e-6  # a lower one is rounding error: relatives then give no
 def list_candidates(
     lab: TrialAnalysis, unit: str, untested: np.ndarray, study: SpectraStudy | None = None
 ) -> Candidates:
-    """The candidates of a trial, with their BLUPs from the model that ranks.
+    """List the families, parents or individuals that a trial can rank, with the BLUPs that they are ranked by.
 
     Args:
         lab: The analysis of the lab values.
@@ -53,7 +53,11 @@ def list_candidates(
 
 
 def _ranking_effects(lab: TrialAnalysis, study: SpectraStudy | None, get_effects: EffectsGetter) -> Estimates:
-    """The BLUPs (traits, candidates) that are ranked: with any spectra, and scaled to each trait's genetic support."""
+    """The BLUPs (traits, candidates) that are ranked, from the model with spectra if there is a ``study`` of them.
+
+    Each trait's BLUPs are multiplied by its *support*: a factor below 1 if its genetic variance comes from the prior
+    rather than from the data. ``get_effects`` picks the candidates' effects from a fit.
+    """
     if study is None:
         return scale_by_support(get_effects(lab.effects), genetic_support(lab, None))
     effects = scale_by_support(study.joint.estimates(get_effects), genetic_support(lab, study.joint))
@@ -64,7 +68,7 @@ def _ranking_effects(lab: TrialAnalysis, study: SpectraStudy | None, get_effects
 def _keep_lab_blups_where_assayed(lab: TrialAnalysis, effects: Estimates) -> Estimates:
     """Replace a family's ``effects`` by its BLUP from lab values alone, if all its scanned trees have lab values.
 
-    That is the rule of the slash pine paper.
+    This is decided for each trait. Spectra then affect only the families that have trees without lab values.
     """
     trial = lab.trial
     lab_blups = lab.effects.merit
@@ -78,9 +82,9 @@ def _keep_lab_blups_where_assayed(lab: TrialAnalysis, effects: Estimates) -> Est
 
 
 def _family_candidates(trial: Trial, effects: Estimates, untested: np.ndarray) -> Candidates:
-    """The trial's families as candidates, followed by the ``untested`` relatives.
+    """The trial's families as candidates, followed by ``untested``: the relatives that have no row in the table.
 
-    The untested may be kept, unless ``--candidates`` was given.
+    ``untested`` holds positions in the kinship. These relatives may be selected, unless ``--candidates`` was given.
     """
     names = trial.families
     if len(untested):
@@ -104,7 +108,7 @@ def _family_candidates(trial: Trial, effects: Estimates, untested: np.ndarray) -
 
 
 def _parent_candidates(trial: Trial, effects: Estimates) -> Candidates:
-    """The parents of the trial's crosses as candidates. A parent may be kept if any of its crosses may."""
+    """The parents of the trial's crosses as candidates. A parent may be selected if any of its crosses may."""
     assert trial.model.parents is not None
     is_parent_of = (trial.model.group_weights != 0).T.astype(int)  # (parents, crosses)
     cross_counts = is_parent_of.sum(1)
@@ -129,6 +133,8 @@ def _individual_candidates(trial: Trial, effects: Estimates, untested: np.ndarra
     """All individuals of the mixed model as candidates, ancestors included.
 
     A tree without a lab value, a spectrum or markers may be dead, so it counts as having no data, and gets no rank.
+
+    ``untested`` holds the positions of the relatives that have no row in the table.
     """
     model = trial.model
     count = len(model.individuals)
@@ -217,8 +223,9 @@ def _untested_are_ranked(trial: Trial, unit: str) -> bool:
     may be dead.
     """
     model = trial.model
-    if model.group_is == "genotype":
+    if model.group_is == "genotype":  # the groups are lines or clones
         return True
     is_genotyped = trial.terms.relatives_from != "pedigree"
+    # A file that lists the mothers can add families to the ranking. A file that lists trees can add individuals.
     unit_in_file = "families" if model.group_is == "family" else "individuals"
     return is_genotyped and unit == unit_in_file

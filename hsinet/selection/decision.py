@@ -38,12 +38,17 @@ class DecisionSettings:
             check_integer("max_per_family", self.max_per_family)
 
     def resolve_unit(self, lab: TrialAnalysis) -> "DecisionSettings":
-        """These settings with ``unit=auto`` replaced by the trial's own unit. A unit that it lacks is refused."""
+        """Return these settings with ``unit`` (what is ranked) adapted to the trial.
+
+        ``auto`` becomes families or, in a trial of crosses, what the ``lab`` analysis reports: parents or crosses. A
+        unit that the trial cannot rank raises an ``InputError``.
+        """
         is_trial_of_crosses = lab.unit != "groups"
         if not is_trial_of_crosses:
             if self.unit in ("parents", "crosses"):
                 raise InputError(
-                    f"unit={self.unit} needs the two parents of each cross. Give --parent twice, with their columns."
+                    f"unit={self.unit} needs the two parents of each cross. Name their columns, as in "
+                    "--parent mother --parent father."
                 )
             return replace(self, unit="families") if self.unit == "auto" else self
         if self.unit == "individuals":
@@ -65,7 +70,8 @@ class DecisionSettings:
         family = candidates.family[candidates.is_selectable]
         if not len(family):
             raise InputError(
-                "--check and --candidates exclude every candidate, so none can be kept. Correct their values."
+                "--check and --candidates exclude every candidate, so none can be kept. Correct the values of these "
+                "two flags."
             )
         if self.keep > len(family):
             raise InputError(
@@ -82,9 +88,11 @@ class DecisionSettings:
                 )
 
     def index_for_families(self, index: Index, candidates: Candidates) -> Index:
-        """The index with a ``keep`` that applies to the trial's families, for the validation and the saved model.
+        """Return the selection index with its ``keep`` (how many to select) converted so that it applies to families.
 
-        A number of individuals or parents, or one that includes untested lines, becomes the same share of the families.
+        The validation and the saved model always rank the trial's families. If the user asked for a number of other
+        candidates, such as 50 of 500 trees, that number becomes a share, here 0.1. A ``keep`` below 1 is a share
+        already.
         """
         if self.keep < 1 or (self.keeps_groups and not len(candidates.untested)):
             return index
@@ -101,9 +109,8 @@ class Decision:
     index: Index
     settings: DecisionSettings
     family_index: Index  # ranks the families, also when the candidates are individuals or parents
-    untested: (
-        np.ndarray
-    )  # all relatives without a row (``find_untested``), whether or not they are candidates
+    # All relatives without a row (``find_untested``), whether or not they are candidates.
+    untested: np.ndarray
     has_no_support: np.ndarray  # (traits,) whether all the trait's genetic variance comes from the prior
 
     @classmethod
@@ -117,18 +124,18 @@ class Decision:
     ) -> "Decision":
         """Make the decision from the analysis of the lab values, and from the ``study`` of the spectra if there is one.
 
-        ``index`` is that of the families. The genetic variance of individuals or parents is a multiple of the
-        families', so the uncertainty of that variance is multiplied likewise.
+        ``index`` is the families' selection index. The genetic variance of individuals or parents is a multiple of the
+        families'. So ``index.hidden``, the error that comes from estimating that variance, is multiplied likewise.
         """
         candidates = list_candidates(lab, settings.unit, untested, study)
         family_index = settings.index_for_families(index, candidates)
         if not settings.keeps_groups:
             variance = candidates.effects.variance.mean(1)
-            multiple = np.full(
-                len(variance), lab.factor
-            )  # where the families have no variance to compare with
+            # The theoretical multiple, such as 4 for half-sibs, is used where the families have no variance.
+            multiple = np.full(len(variance), lab.factor)
             np.divide(variance, index.variance, out=multiple, where=index.variance > 0)
             index = replace(index, hidden=index.hidden * multiple)
+        # These traits have genetic variance only from the prior, and none from the data.
         has_no_support = genetic_support(lab, study.joint if study else None) == MIN_SUPPORT
         return cls(lab, candidates, index, settings, family_index, untested, has_no_support)
 
@@ -155,7 +162,7 @@ class Decision:
         return table.reset_index(drop=True)
 
     def gain(self) -> pd.DataFrame:
-        """The table ``gain.csv``: for each trait, the mean BLUP of those kept less that of all selectable candidates.
+        """The table ``gain.csv``: for each trait, the mean BLUP of those kept minus that of all selectable ones.
 
         If the trial has checks, further columns give the same difference from the mean of the checks.
         """
@@ -163,6 +170,7 @@ class Decision:
         # A percentage has no meaning for a trait with negative values, such as one that was centred.
         has_percent = (np.nanmin(trial.records, 0) >= 0) & (np.nanmax(trial.records, 0) > 0)
         gain, margin = self._gain_over(self.candidates.is_selectable)
+        # No gain is promised for a trait whose genetic variance comes only from the prior.
         gain = np.where(self.has_no_support, 0, gain)
         columns = {
             "target": trial.traits,
@@ -195,7 +203,7 @@ class Decision:
         return 1 / mean_relationship(self.lab.trial.model, self.selected, self.lab.factor)
 
     def _gain_over(self, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean BLUP of those kept less that of the ``reference`` candidates, and the half-width of its interval.
+        """The kept candidates' mean BLUP minus that of the ``reference`` ones, and the half-width of its interval.
 
         ``reference`` is a mask (candidates,), and both results are (traits,). The interval allows for the BLUPs'
         prediction errors, and for the error of the genetic variance, which scales all BLUPs together.
@@ -220,9 +228,10 @@ class Decision:
 
     def _relative_error_of_blups(self) -> np.ndarray | float:
         """The relative standard error (traits,) that the kept BLUPs share, since the genetic variance is uncertain."""
-        if self.lab.trial.model.assumed_share:
+        if self.lab.trial.model.assumed_share:  # the genetic variance was assumed, and not estimated
             return RELATIVE_ERROR_OF_ASSUMED_SHARES
         fit = self.lab.effects
+        # The standard error of the genetic variance (term 0), over that variance.
         relative_error = np.nan_to_num(fit.errors[:, 0] / fit.variances[:, 0].clip(1e-300)).clip(max=1)
         # A tree's own record is weighted by the heritability, so its BLUP has the full error. A family's BLUP depends
         # less on the variance the more reliable it is.

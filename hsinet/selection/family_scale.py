@@ -24,14 +24,12 @@ class FoldTargets:
     values: np.ndarray  # (scanned trees, traits) lab values
     blups: np.ndarray  # (families, traits)
     mean: np.ndarray  # (traits,) from which the BLUPs are departures
-    ratios: (
-        np.ndarray
-    )  # (traits, 2) the family and the family×block variance, each over the residual variance
+    # (traits, 2) the family and the family×block variance, each over the residual variance
+    ratios: np.ndarray
     seed: int
     partition: np.ndarray  # (families,) each family's outer fold in this repeat, so that folds can share work
-    is_adjusted: bool = (
-        False  # whether this fold's estimates of site, block and field effects were subtracted
-    )
+    # Whether this fold's estimates of site, block and field effects were subtracted.
+    is_adjusted: bool = False
 
     @property
     def assayed_share(self) -> np.ndarray:
@@ -50,21 +48,18 @@ class Calibration:
 
     slope: np.ndarray  # (traits,)
     intercept: np.ndarray  # (traits,)
-    ratios: (
-        np.ndarray
-    )  # (traits, 2) the family and the family×block variance, each over the residual variance
-    share: (
-        np.ndarray
-    )  # (traits,) in the BLUP, a scanned tree counts as this fraction of a tree with a lab value
-    block_effects: (
-        np.ndarray | None
-    )  # (traits, blocks) of the training predictions; NaN for a block without any
+    # (traits, 2) the family and the family×block variance, each over the residual variance
+    ratios: np.ndarray
+    # (traits,) in the BLUP, a scanned tree counts as this fraction of a tree with a lab value
+    share: np.ndarray
+    # (traits, blocks) of the training predictions; NaN for a block without any
+    block_effects: np.ndarray | None
 
     @classmethod
     def fit(
         cls, predicted: np.ndarray, targets: FoldTargets, as_blup: bool, prefer_unit_slope: bool = False
     ) -> "Calibration":
-        """Fit the line from the training families' averaged predictions to their BLUPs.
+        """Fit, for each trait, a line from the training families' averaged tree predictions to their BLUPs.
 
         Args:
             predicted: (trees, traits) cross-fitted predictions.
@@ -93,7 +88,7 @@ class Calibration:
         ``same_blocks`` says whether the block codes of ``design`` are those of the training trial. A family without
         trees gets a number that has no meaning.
         """
-        if self.block_effects is None:
+        if self.block_effects is None:  # average a family's trees by plain block means, and not by BLUP
             return self.intercept + self.slope * mean_of_block_means(predicted, design)
         effects = self.block_effects if same_blocks else np.full((len(self.slope), design.blocks), np.nan)
         in_new_block = np.isnan(effects[0, design.block])
@@ -103,6 +98,8 @@ class Calibration:
             new_effects = estimate_block_effects(predicted[in_new_block], design[in_new_block], self.ratios)
             new_effects += (np.nanmean(self.block_effects, 1) - np.nanmean(new_effects, 1))[:, None]
             effects = np.where(np.isnan(effects), new_effects, effects)
+        # Subtract the block effects, and take each family's BLUP of the rest. A prediction carries less information
+        # than a lab value, so each tree counts as the fraction ``share`` of a tree.
         cells = design.cells(predicted - effects[:, design.block].T)
         equations = CellEquations(cells.count * self.share[:, None, None], self.ratios)
         blups = equations.gain * (equations.weight * cells.mean).sum(2)
@@ -110,7 +107,7 @@ class Calibration:
 
 
 def three_level_variances(fit: "TrialFit") -> np.ndarray:
-    """Sum the variances of any trial design into three (traits, 3): between families, their plots and their trees."""
+    """Sum a fit's variance components into three (traits, 3): between families, plots and trees in a plot."""
     plots = fit.variance("plots") + fit.variance("site")
     genetic_between_families = np.minimum(fit.groups.variance.mean(1), fit.variances[:, 0])
     trees = np.maximum(fit.phenotypic_variance - plots - genetic_between_families, fit.residual)
@@ -154,13 +151,13 @@ def mean_of_block_means(values: np.ndarray, design: Design) -> np.ndarray:
 def means_and_contrasts(
     values: np.ndarray, design: Design, blocks: np.ndarray, same_blocks: bool
 ) -> np.ndarray:
-    """The slash pine paper's features (families, features): family means of ``values``, then block contrasts.
+    """Features (families, features) of each family: its means of ``values``, then differences between its blocks.
 
-    With two blocks, a contrast is the first block's mean less the second's. With more, it is each block's mean less the
-    family's. A contrast that cannot be computed is 0.
+    With two blocks, a contrast is the first block's mean minus the second's. With more, it is each block's mean minus
+    the family's. A contrast that cannot be computed is 0.
 
     Args:
-        values: (trees, columns) the base learners' predictions.
+        values: (trees, columns) predictions from the trees' spectra.
         blocks: The codes of the training blocks.
         same_blocks: Whether the block codes of ``design`` are those of the training trial. If not, all contrasts are 0.
     """

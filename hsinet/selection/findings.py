@@ -71,7 +71,7 @@ class Findings:
 
     @property
     def models(self) -> Sequence[str]:
-        """The names of the models of spectra that were validated: FRCF-MTR, then its comparators."""
+        """The names of the validated models of spectra: the main one (FRCF-MTR), then those it is compared with."""
         return self.study.models if self.study else ()
 
     @property
@@ -125,12 +125,16 @@ class Findings:
 
     @cached_property
     def fold_targets(self) -> pd.DataFrame:
-        """The training families' BLUPs that each outer fold learnt from."""
+        """The training families' BLUPs that each outer fold learnt from. Empty without spectra."""
         return pd.concat(self.study.folds.target_tables, ignore_index=True) if self.study else pd.DataFrame()
 
     @cached_property
     def gates(self) -> pd.DataFrame:
-        """The weight and the settings of FRCF-MTR's head in each outer fold, for each trait."""
+        """For each outer fold and trait, the weight and settings of the *head*, a regression on several calibrations.
+
+        The prediction from spectra blends the head with plain PLS, which has the rest of the weight. Empty without
+        spectra.
+        """
         return pd.concat(self.study.folds.gate_tables, ignore_index=True) if self.study else pd.DataFrame()
 
     @cached_property
@@ -173,7 +177,8 @@ class Findings:
     def sensitivity(self) -> pd.DataFrame:
         """How many of the selected candidates stay selected if the weight of one set of traits is doubled.
 
-        With spectra, each set has a row for FRCF-MTR and one for plain PLS, with their held-out scores on that index.
+        With spectra, each set has two rows of held-out scores on that index: one for the main model of spectra
+        (``FRCF``), and one for plain PLS (``ANCHOR``).
         """
         selected = self.decision.selected
         if not selected.any():

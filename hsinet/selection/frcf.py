@@ -27,9 +27,8 @@ from hsinet.selection.family_scale import (
 )
 from hsinet.selection.head import HeadFit, HeadSearch, MultiTaskHead, fit_heads
 
-_WEIGHT_STEP = (
-    0.125  # between the weights that the gate tries; a few dozen families cannot tell finer ones apart
-)
+# Between the weights that the gate tries; a few dozen families cannot tell finer ones apart.
+_WEIGHT_STEP = 0.125
 
 
 class GateResult(NamedTuple):
@@ -62,6 +61,7 @@ class Gate:
     trust: float = 0.0
 
     def __post_init__(self) -> None:
+        """Refuse settings under ``gate`` that are outside their ranges."""
         partitions = check_integer("gate.partitions", self.partitions, most=100)
         check_integer("gate.improved", self.improved, least=0, most=partitions)
         check_number("gate.gain", self.gain or 0, below=1)
@@ -69,7 +69,11 @@ class Gate:
         check_number("gate.trust", self.trust)
 
     def choose_weights(self, anchor: np.ndarray, head: np.ndarray, blups: np.ndarray) -> GateResult:
-        """Choose the head's weight for each trait, by the RMSE of blends of the held-out predictions.
+        """Choose each trait's weight w in the blend ``anchor + w × (head − anchor)``, by held-out RMSE.
+
+        The *anchor* is plain PLS, and the *head* is a regression on the predictions of several calibrations. The weight
+        is 0 unless the best blend beats the anchor in ``self.improved`` partitions (repeats of the cross-validation),
+        and lowers the RMSE by the fraction ``self.gain``. ``self.most`` is the largest weight.
 
         Args:
             anchor, head: (partitions, families, traits) held-out predictions of the BLUPs.
@@ -81,6 +85,7 @@ class Gate:
         blends = anchor + weights[:, None, None, None] * (head - anchor)
         squared_errors = np.where(known, blends - blups, 0) ** 2
         rmse = np.sqrt(squared_errors.sum(2) / family_count)  # (weights, partitions, traits)
+        # A prior, as strong as ``self.trust`` families, favours weights near 1.
         prior_penalty = np.sqrt(1 + self.trust * (1 - weights[:, None]) ** 2 / family_count)
         best = (rmse.mean(1) * prior_penalty).argmin(0)
 
@@ -114,15 +119,13 @@ def _calibration_slope_and_r2(predicted: np.ndarray, blups: np.ndarray) -> tuple
 class FrcfSettings:
     """The settings of FRCF-MTR, apart from its base learners."""
 
-    on_trees: (
-        bool  # whether the head learns from single trees (the default), or from family means (the paper)
-    )
+    # Whether the head learns from single trees (the default), or from family means (the paper).
+    on_trees: bool
     search: HeadSearch
     gate: Gate
     inner_folds: int
-    refit_blups: (
-        bool  # whether each outer fold estimates the BLUPs that it learns from, or takes those of all trees
-    )
+    # Whether each outer fold estimates the BLUPs that it learns from, or takes those of all trees.
+    refit_blups: bool
 
 
 @dataclass(frozen=True)
@@ -135,9 +138,8 @@ class Stack:
 
     anchor: Calibration  # from the anchor's predictions for trees to families' BLUPs
     head: MultiTaskHead
-    after_head: (
-        Calibration | None
-    )  # the same for the head's predictions; None if the head learnt from family means
+    # The same for the head's predictions; None if the head learnt from family means.
+    after_head: Calibration | None
     blocks: np.ndarray  # the codes of the training families' blocks
     gate: np.ndarray  # (5, traits) the fields of a GateResult
     usual_shrinkage: np.ndarray  # (traits,) the mean shrinkage factor of the training families' BLUPs
@@ -146,7 +148,12 @@ class Stack:
     def fit_folds(
         cls, features: Sequence[np.ndarray], folds: Sequence[FoldTargets], settings: FrcfSettings
     ) -> list["Stack"]:
-        """Fit a stack for each outer fold, from ``features`` that are cross-fitted for the fold's training families."""
+        """For each outer fold, fit a stack: a model that combines several calibrations' predictions into family BLUPs.
+
+        ``features`` has those predictions (trees, columns) for each fold. They come from fits that did not see the
+        tree's family. A stack's *head*, a ridge regression on the features, learns from single trees' lab values if
+        ``settings.on_trees``, and else from family means and BLUPs.
+        """
         design = folds[0].design
         inner_folds = [_inner_partitions(fold, settings) for fold in folds]
         blocks = [np.unique(design.block[fold.is_training[design.family]]) for fold in folds]
@@ -176,12 +183,17 @@ class Stack:
         blocks: np.ndarray,
         head_fit: HeadFit,
     ) -> "Stack":
-        """Complete one outer fold's stack: calibrate its fitted head and its anchor by family, and set the gate."""
+        """Complete one outer fold's model from its fitted *head*, a regression on several calibrations' predictions.
+
+        The *anchor* is plain PLS, whose predictions are the first columns of ``features``. The predictions of both are
+        averaged by family and scaled to BLUPs. The *gate* then chooses, by inner cross-validation, how to blend the
+        two.
+        """
         design = fold.design
         trait_count = len(fold.mean)
         head, head_held_out = head_fit
         after_head = None
-        if settings.on_trees:
+        if settings.on_trees:  # the head predicts single trees, which must still be averaged by family
             after_head = Calibration.fit(head(features), fold, as_blup=True, prefer_unit_slope=True)
             head_held_out = np.stack([after_head(partition, design) for partition in head_held_out])
 
@@ -198,30 +210,36 @@ class Stack:
 
     @property
     def gate_result(self) -> GateResult:
-        """The rows of the stored array ``gate``, by name: the head's weight for each trait, and its evidence."""
+        """The stored array ``gate`` as named fields: each trait's blending weight, and the scores that chose it.
+
+        The weight is that of the combined calibrations (the *head*). Plain PLS has the rest.
+        """
         return GateResult(*self.gate)
 
     def predict_families(self, features: np.ndarray, design: Design, same_blocks: bool = True) -> np.ndarray:
         """Predict the BLUP (families, traits) that each family would get if it were assayed like the training families.
 
+        The result is a weighted mean of the *anchor* (plain PLS) and the *head* (a regression on all ``features``).
+
         Args:
-            features: (trees, columns) the base learners' predictions.
+            features: (trees, columns) several calibrations' predictions from spectra, those of plain PLS first.
             design: The trees' families and blocks.
             same_blocks: Whether the block codes of ``design`` are those of the training trial.
         """
         anchor = self.anchor(features[:, : len(self.anchor.slope)], design, same_blocks)
-        if self.after_head:
+        if self.after_head:  # the head learnt from single trees; otherwise it learnt from family means
             head = self.after_head(self.head(features), design, same_blocks)
         else:
             head = self.head(means_and_contrasts(features, design, self.blocks, same_blocks))
         return anchor + self.gate_result.weight * (head - anchor)
 
     def predict_trees(self, features: np.ndarray, mean: np.ndarray) -> np.ndarray:
-        """Predict each tree's departure (trees, traits) from the training ``mean`` (traits,), from its ``features``.
+        """Predict each tree's departure (trees, traits) from the training ``mean`` (traits,).
 
-        A head that learnt from family means treats each tree as a family of its own.
+        ``features`` are several calibrations' predictions from spectra. The result is a weighted mean of the *anchor*
+        (plain PLS, the first columns) and the *head* (a regression on all features).
         """
-        if not self.after_head:
+        if not self.after_head:  # the head learnt from family means, so treat each tree as a family
             trees = np.arange(len(features))
             return self.predict_families(features, Design(trees, 0 * trees, len(trees), 1), same_blocks=False)
         anchor = features[:, : len(mean)]
@@ -230,9 +248,10 @@ class Stack:
     def effects_without_link(self, features: np.ndarray, design: Design) -> tuple[np.ndarray, np.ndarray]:
         """New families' effects and their reliabilities, each (families, traits), for a model saved by version 0.1.
 
-        Such a model has no ``GeneticLink``. A reliability is that of assaying the same trees, times the share of it
-        that the spectra explained in the gate's cross-validation. Predictions that varied too much there are shrunk by
-        the gate's slope, which may be 0.
+        Such a model has no ``GeneticLink``, the mixed model that turns predictions from spectra into genetic effects.
+        So it uses ``gate``, the line from held-out predictions to BLUPs in its inner cross-validation. The effects are
+        multiplied by that line's slope (0 to 1). A reliability is the one that lab values of the same trees would give,
+        times the share of variance that the line explained.
         """
         ratios = self.anchor.ratios
         assayed_share = self.anchor.share
@@ -252,7 +271,8 @@ class Stack:
 def _inner_partitions(fold: FoldTargets, settings: FrcfSettings) -> np.ndarray:
     """Each family's inner fold (partitions, families) within one outer fold; −1 for a family that is not in training.
 
-    The first partition chooses the head's setting, and the others choose the gate's weights.
+    A partition is one random split into inner folds. The first is used to tune the *head*, a regression on several
+    calibrations. The others are used to choose the head's weight against plain PLS (the *gate*).
     """
     families = np.arange(fold.design.families)
     first_seed = fold.seed + 2  # the base learners' inner folds use seed + 1

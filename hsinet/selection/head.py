@@ -39,6 +39,12 @@ class HeadSearch:
         ranks: Sequence[int | None],
         rank_weight: float,
     ) -> None:
+        """Check and store the settings to try for the *head*, a reduced-rank ridge regression of all traits.
+
+        ``alphas`` are ridge penalties, and ``ranks`` are ranks (None for full rank). ``etas`` are weights of a loss on
+        the order of pairs of rows, whose form ``loss`` and ``temperature`` set. When settings are compared,
+        ``rank_weight`` times the share of wrongly ordered pairs is added to the RMSE.
+        """
         if not all(isinstance(values, Sequence) and values for values in (alphas, etas, ranks)):
             raise InputError(
                 "head.alphas, head.etas and head.ranks must be lists that are not empty, such as 'head.alphas=[1,10]'."
@@ -50,7 +56,10 @@ class HeadSearch:
         self.ranks = [np.inf if rank is None else check_integer("Each of head.ranks", rank) for rank in ranks]
 
     def grid(self, trait_count: int) -> Tensor:
-        """All combinations (settings, 3) of α, η and rank. The least η and the highest rank come first, to win ties."""
+        """All combinations (settings, 3) of the ridge penalty α, the weight η of the pairwise loss, and the rank.
+
+        The lowest η and the highest rank come first, so that they are chosen when scores are equal.
+        """
         ranks = sorted({min(rank, trait_count) for rank in self.ranks}, reverse=True)
         return torch.tensor(list(product(self.alphas, sorted(self.etas), ranks)), dtype=torch.float64)
 
@@ -73,17 +82,17 @@ class HeadFit(NamedTuple):
     """A head that was fitted to all its training rows, and its cross-validated predictions."""
 
     head: MultiTaskHead
-    held_out: (
-        np.ndarray
-    )  # (partitions − 1, rows, traits) on the inner partitions that did not choose its setting
+    # (partitions − 1, rows, traits) on the inner partitions that did not choose its setting
+    held_out: np.ndarray
 
 
 def fit_heads(
     features: Sequence[np.ndarray], y: Sequence[np.ndarray], folds: Sequence[np.ndarray], search: HeadSearch
 ) -> list[HeadFit]:
-    """Fit one head for each outer fold. The heads are computed in batches, but no head depends on another.
+    """For each outer fold, fit a *head*: a reduced-rank ridge regression from ``features`` to all traits.
 
-    Each head chooses its setting on its first inner partition, and is cross-validated with it on the other partitions.
+    A partition is one random split into inner folds. Each head is tuned on its first partition, and cross-validated on
+    the others. The heads are computed in batches, but no head depends on another.
 
     Args:
         features: For each head, (rows, features).
@@ -91,7 +100,8 @@ def fit_heads(
         folds: For each head, (partitions, rows): each row's inner fold in each partition.
     """
     grid = search.grid(y[0].shape[1])
-    # Each row is paired with some partner rows. Only heads with the same number of partners can share a batch.
+    # To score the predicted order, each row is compared with some other rows, its partners. Only heads with the same
+    # number of partners can share a batch.
     heads_by_partners: dict[int, list[int]] = {}
     for position, values in enumerate(y):
         training_rows = int((~np.isnan(values).all(1)).sum())
@@ -105,7 +115,10 @@ def fit_heads(
     ]
 
     def fit_batch(batch: tuple[int, list[int]]) -> dict[int, HeadFit]:
-        """Fit one batch of heads, given as its number of partners and its heads' positions, and key them by those."""
+        """Fit one batch of regressions (heads), and return the fits by position.
+
+        ``batch`` holds the number of rows that each row is compared with to score the order, and the heads' positions.
+        """
         partners, positions = batch
         tensors = [
             torch.from_numpy(np.stack([arrays[i] for i in positions])) for arrays in (features, y, folds)
@@ -128,6 +141,11 @@ class _HeadBatch:
     """
 
     def __init__(self, search: HeadSearch, features: Tensor, y: Tensor, folds: Tensor) -> None:
+        """Standardise the data of several regressions (heads), and gather each one's training rows.
+
+        ``features`` and ``y`` are (heads, rows, columns), and ``y`` is NaN outside training. ``folds`` (heads,
+        partitions, rows) has each row's inner fold in each random split.
+        """
         self.search = search
         is_training = ~y.isnan().all(2)
         x, self.x_mean, self.x_sd = _standardise(features, is_training)
@@ -144,8 +162,13 @@ class _HeadBatch:
         self.train_in_fold = self.in_fold.take_along_dim(rows[:, None, None], -1)
 
     def fit(self, grid: Tensor, partners: int) -> list[HeadFit]:
-        """Choose each head's setting from ``grid``, cross-validate it, and fit it to all the head's training rows."""
+        """Tune each head (a reduced-rank ridge regression), cross-validate it, and fit it to all its training rows.
+
+        A row of ``grid`` is a ridge penalty α, a weight η of the pairwise loss, and a rank. ``partners`` is the number
+        of rows that each row is compared with, to score the predicted order. The results are in the traits' own units.
+        """
         best = self._choose_settings(grid, partners)
+        # The first split into inner folds chose the settings, so only the other splits give held-out predictions.
         fold_fits = self._fit_without_each_fold(slice(1, None), best[None])
         held_out = _predict_held_out(self.x, self.in_fold[:, 1:], *fold_fits)[0]
         held_out = held_out * self.y_sd[:, None, None] + self.y_mean[:, None, None]
@@ -161,7 +184,11 @@ class _HeadBatch:
         return [HeadFit(*fit) for fit in zip(heads, held_out.numpy(), strict=True)]
 
     def _choose_settings(self, grid: Tensor, partners: int) -> Tensor:
-        """Each head's best α, η and rank (heads, 3), by cross-validation on the first inner partition."""
+        """Choose from ``grid`` each regression's ridge penalty, weight of the pairwise loss, and rank: (heads, 3).
+
+        The score is cross-validated on the first split into inner folds. It is the RMSE plus ``rank_weight`` times the
+        share of wrongly ordered pairs, where each row is paired with ``partners`` other rows.
+        """
         pairs = Pairs(self.train_y, partners)
         scored_at_once = max(1, _MAX_PAIR_FLOATS // (self.train_y.numel() * PARTNERS))
         # The logistic loss forms the pairs of every fold at each step of its descent. The squared loss needs pairs
@@ -179,12 +206,13 @@ class _HeadBatch:
             rmse = (pairs.errors(predicted).square().sum(2) / pairs.count.clamp(min=1)).sqrt()
             discordance = torch.cat([pairs.discordance(part) for part in predicted.split(scored_at_once)])
             scores.append((rmse + self.search.rank_weight * discordance).mean(2))
-        return grid[
-            torch.cat(scores).round(decimals=10).argmin(0)
-        ]  # rounded, so that rounding error breaks no tie
+        # The scores are rounded, so that floating-point error cannot decide between equal ones.
+        return grid[torch.cat(scores).round(decimals=10).argmin(0)]
 
     def _fit_without_each_fold(self, partitions: slice, settings: Tensor) -> tuple[Tensor, Tensor]:
-        """Fit each head once without each inner fold of these ``partitions``, for ``settings`` (settings, heads, 3).
+        """Fit each ridge regression (head) once without each inner fold of these ``partitions`` (random splits).
+
+        ``settings`` (settings, heads, 3) holds the ridge penalty, the weight of the pairwise loss, and the rank.
 
         Returns:
             Weights (settings, fits, features, traits) and intercepts (settings, fits, 1, traits). The fits are ordered
@@ -201,10 +229,12 @@ class _HeadBatch:
 def _predict_held_out(x: Tensor, in_fold: Tensor, weight: Tensor, intercept: Tensor) -> Tensor:
     """Predict each row by the linear fit that left out its inner fold. A row that is in no fold gets 0.
 
+    A head is one of the regressions in the batch, and a partition is one random split of its rows into folds.
+
     Args:
         x: (heads, rows, features).
         in_fold: (heads, partitions, folds, rows) whether a row is in a fold.
-        weight, intercept: The fits, as ``_HeadBatch._fit_without_each_fold`` returns them.
+        weight, intercept: (settings, fits, features or 1, traits), with a fit for each head, partition and fold.
 
     Returns:
         (settings, heads, partitions, rows, traits).
@@ -215,10 +245,10 @@ def _predict_held_out(x: Tensor, in_fold: Tensor, weight: Tensor, intercept: Ten
 
 
 def _standardise(values: Tensor, is_training: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Standardise ``values`` (heads, rows, columns) on each head's training rows (heads, rows).
+    """Standardise ``values`` (regressions, rows, columns) by the mean and SD of each regression's training rows.
 
     Returns:
-        The standardised values, the means (heads, columns) and the standard deviations (heads, columns).
+        The standardised values, then the means and the standard deviations, each (regressions, columns).
     """
     _, mean, variance = centre_targets(values, is_training)
     return (values - mean[:, None]) * inverse_sd(variance)[:, None], mean, variance.sqrt()

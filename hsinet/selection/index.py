@@ -43,12 +43,10 @@ class Index:
     mean: np.ndarray  # (traits,) the trial's mean, from which the BLUPs are departures
     spread: np.ndarray  # (traits,) the amount of a trait that its weight refers to; 0 leaves the trait out
     variance: np.ndarray  # (traits,) between families
-    hidden: (
-        np.ndarray
-    )  # (traits,) error variance that intervals add, because ``variance`` is only an estimate
-    correlation: (
-        np.ndarray
-    )  # (traits, traits) of the BLUPs; separate fits' errors are taken to correlate the same
+    # (traits,) error variance that intervals add, because ``variance`` is only an estimate
+    hidden: np.ndarray
+    # (traits, traits) of the BLUPs; separate fits' errors are taken to correlate the same
+    correlation: np.ndarray
     keep: np.ndarray  # () below 1, the share of the candidates to keep; from 1 up, their number
     # () whether weights are money per unit. The index is then a weighted sum, and otherwise a weighted mean.
     economic: np.ndarray = field(default_factory=lambda: np.array(False))
@@ -57,7 +55,7 @@ class Index:
 
     @classmethod
     def from_fit(cls, trial: Trial, fit: "TrialFit", weights: np.ndarray, scale: str, keep: float) -> "Index":
-        """Make the index of a trial from the fit of its lab values.
+        """Make a trial's selection index (a weighted sum of the traits' BLUPs) from the fit of its lab values.
 
         Args:
             weights: (traits,) negative where less is better.
@@ -90,13 +88,18 @@ class Index:
     @property
     def coefficients(self) -> np.ndarray:
         """The factors (traits,) that give the index from BLUPs in the traits' own units: ``coefficients @ blups``."""
+        # Economic weights give a sum in money. Other weights give a weighted mean of the traits, each divided by its
+        # ``spread`` (a standard deviation). A trait whose spread is 0 is left out.
         total_weight = 1
         if not self.economic:
             total_weight = np.abs(self.weights[self.spread > 0]).sum() or 1
         return self.weights / total_weight / np.where(self.spread > 0, self.spread, np.inf)
 
     def number_to_keep(self, candidate_count: int) -> int:
-        """How many candidates to keep out of ``candidate_count``. A share is rounded up."""
+        """How many candidates to keep out of ``candidate_count``.
+
+        ``keep`` is a number from 1 up. Below 1 it is a share, and the result is rounded up.
+        """
         if self.keep >= 1:
             return min(int(self.keep), candidate_count)
         return share_to_count(candidate_count, float(self.keep))
@@ -106,6 +109,7 @@ class Index:
 
         They include the prediction error variance, and the error from having estimated the variances.
         """
+        # ``hidden`` is the error variance that comes from estimating the variance between families.
         added_variance = self.hidden[:, None] * (1 - effects.reliability) ** 2
         if effects.error_covariance is None or effects.estimation_error is None:  # separate fits
             trait_errors = np.sqrt(effects.pev + added_variance)
@@ -119,18 +123,21 @@ class Index:
         return StandardErrors(np.sqrt(trait_variances), np.sqrt(index_variances.clip(0)))
 
     def _combine_errors(self, trait_errors: np.ndarray) -> np.ndarray:
-        """The index's standard error (candidates,) from the traits' (traits, candidates) and ``correlation``."""
+        """The index's standard error (candidates,), from the traits' standard errors (traits, candidates).
+
+        The traits' errors are taken to correlate as their BLUPs do, which is ``self.correlation``.
+        """
         weighted = trait_errors.T * self.coefficients
         return np.asarray(np.sqrt(((weighted @ self.correlation) * weighted).sum(1).clip(0)))
 
 
 def _error_from_estimated_variance(variances: np.ndarray, tree_counts: np.ndarray) -> np.ndarray:
-    """The variance (traits,) to add to the error of a BLUP without reliability, since σ²family is only estimated.
+    """The extra error variance (traits,) of a BLUP with reliability 0, because σ²family is only an estimate.
 
     The usual prediction error variance takes σ²family as known. With few families it is uncertain, above all when the
     estimate is near 0. As in a balanced trial, the variance of the family means is given a scaled inverse χ² posterior,
-    truncated where σ²family is 0. The result is the posterior mean less the estimate, plus the error that the uncertain
-    shrinkage factor adds.
+    truncated where σ²family is 0. The result is the posterior mean minus the estimate, plus the error that the
+    uncertain shrinkage factor adds.
 
     Args:
         variances: (traits, 3) between families, between their plots, and between trees.
@@ -209,7 +216,8 @@ def ranking_table(
     """The table of ``ranking.csv``: a row for each candidate, the best first, with intervals at ``level``.
 
     The row labels are positions in ``candidates``. A candidate without data comes last and has no rank. If all have the
-    same index, none has a rank. A candidate that may not be kept has a rank, but no ``chance_top``.
+    same index, none has a rank. A candidate that may not be kept, such as a check variety, has a rank. It has no
+    ``chance_top``, which is the probability of truly being among the best.
     """
     score = index.coefficients @ candidates.effects.value + 0.0  # adding 0 turns −0 into 0
     errors = index.standard_errors(candidates.effects)
@@ -243,6 +251,7 @@ def ranking_table(
     values = index.mean[:, None] + candidates.effects.value
     margins = multiplier * errors.of_traits
     values_and_bounds = np.stack([values, values - margins, values + margins])
+    # The values of a yes-or-no trait are shares, so they must stay within 0 and 1.
     is_share = np.broadcast_to(index.is_share, len(traits))
     values_and_bounds[:, is_share] = values_and_bounds[:, is_share].clip(0, 1)
     value_columns = {}

@@ -91,7 +91,10 @@ class SimultaneousFit:
         traits: np.ndarray,
         settings: AnalysisSettings,
     ) -> "SimultaneousFit":
-        """Estimate the covariances of lab traits and their predictions, apply the assumptions, and solve for BLUPs.
+        """Fit lab traits and their predictions from spectra in one multi-trait mixed model, and solve for BLUPs.
+
+        REML estimates the covariances. Where the data cannot decide them, they are then changed by the rules in
+        ``assumptions``, and the equations are solved again. The result holds both fits.
 
         Args:
             values: (records, all traits) lab values, NaN where missing.
@@ -122,11 +125,13 @@ class SimultaneousFit:
             weight = unadjusted.weight_of_evidence()
             covariances = assumptions.shrink_spectral_covariances(covariances, model, lab_count, weight)
         covariances = assumptions.enforce_positive_correlations(covariances, independent, lab_count)
-        if model.assumed_share:
+        if model.assumed_share:  # one row for each line, and no relatives
             covariances = assumptions.split_by_assumed_shares(covariances, lab_count, model.assumed_share)
         elif not estimated_fit.separate[:lab_count].merit.value.any():
+            # Fitted alone, no lab trait has any genetic variance.
             covariances = assumptions.remove_genetic_terms(covariances, model)
         elif model.group_is == "genotype" and trial.assays.max() == 1 and independent and not is_per_family:
+            # There is one row for each line, with relatives.
             trial, covariances = assumptions.add_genetics_missed_by_markers(trial, covariances, lab_count)
 
         if covariances is estimated_fit.all_covariances:
@@ -136,7 +141,7 @@ class SimultaneousFit:
 
     @property
     def lab_fit(self) -> JointFit:
-        """The ranking fit, restricted to the lab traits."""
+        """The fit that ranks the candidates, restricted to the lab traits (without their predictions from spectra)."""
         return self.ranking_fit[: len(self.lab_traits)]
 
     @property
@@ -147,7 +152,7 @@ class SimultaneousFit:
     def estimates(self, get_effects: EffectsGetter) -> Estimates:
         """The candidates' BLUPs (lab traits, candidates) in the ranking fit, with their prediction errors."""
         effects = get_effects(self.lab_fit)
-        if self.ranking_fit.model.assumed_share:
+        if self.ranking_fit.model.assumed_share:  # the genetic variance was assumed, which adds error
             return assumptions.add_error_of_assumed_shares(effects)
         return effects
 
@@ -181,7 +186,11 @@ class SimultaneousFit:
         return CovarianceEstimate(*self.estimated_fit.genetic_test(lab_index, predicted_index))
 
     def level_covariances(self, one_scan_per_family: bool) -> LevelCovariances:
-        """The ranking fit's covariances between families, between plots and between trees."""
+        """The covariances between families, between plots and between trees, in the fit that ranks the candidates.
+
+        Those of plots and trees cover only the predictions from spectra. With ``one_scan_per_family`` they cannot be
+        separated, and are added to those between families.
+        """
         fit = self.ranking_fit
         spectral_by_term = fit[len(self.lab_traits) :].covariances
         return _sum_by_level(fit.model, fit.genetic_covariance, spectral_by_term, one_scan_per_family)
@@ -208,7 +217,12 @@ class StepwiseFit:
 
     @classmethod
     def fit(cls, trial: Trial, values: np.ndarray, predicted: np.ndarray, trait: np.ndarray) -> "StepwiseFit":
-        """Fit the column ``trait`` (1,) of the lab ``values`` and of ``predicted``, both (records, all traits)."""
+        """Approximate the bivariate fit of one lab trait and its prediction from spectra by single-trait fits.
+
+        The prediction is split into its families' BLUPs and the rest. The trait is regressed on both parts, and what
+        remains of it is fitted alone. ``trait`` (1,) picks the column of ``values`` and ``predicted``, both (records,
+        all traits).
+        """
         y = values[:, trait]
         lab_fit = trial.fit(y)
         prediction_fit = trial.fit(predicted[:, trait])
@@ -222,7 +236,7 @@ class StepwiseFit:
         projected = np.nan_to_num(trial.fit(where_assayed, like=lab_fit[np.zeros(2, int)]).residuals())
         inverse = np.linalg.pinv(projected.T @ covariates)
         slopes = inverse @ projected.T @ np.nan_to_num(y)
-        slopes[0] = slopes[0].clip(0)  # a prediction must not count against its own trait
+        slopes[0] = slopes[0].clip(0)  # a higher prediction must never lower the trait's estimate
         slope_error = np.sqrt(lab_fit.residual[0] * max(inverse[0, 0], 0))
 
         remainder_fit = trial.fit(y - covariates @ slopes)
@@ -244,7 +258,11 @@ class StepwiseFit:
         return self.remainder_fit.mean
 
     def estimates(self, get_effects: EffectsGetter) -> Estimates:
-        """The candidates' values (1, candidates) for the trait. Their errors include that of the slope."""
+        """The candidates' genetic values (1, candidates) for the trait, with errors that include that of the slope.
+
+        A value is ``slope`` times the BLUP of the prediction from spectra, plus the BLUP of what that leaves of the
+        trait.
+        """
         spectral = get_effects(self.prediction_fit)
         remainder = get_effects(self.remainder_fit)
         return Estimates(
@@ -259,7 +277,11 @@ class StepwiseFit:
         return CovarianceEstimate(scale * self.slope, scale * self.slope_error)
 
     def level_covariances(self, one_scan_per_family: bool) -> LevelCovariances:
-        """The covariances between families, between plots and between trees that the regression implies."""
+        """The covariances of the trait and its prediction from spectra between families, between plots and between trees.
+
+        They follow from the trait's regression (``slope``) on the genetic part of the prediction. Those of plots and
+        trees cover only the prediction.
+        """
         prediction_variance = self.prediction_fit.merit.variance.mean()
         covariance = self.slope * prediction_variance
         trait_variance = self.remainder_fit.merit.variance.mean() + self.slope * covariance
@@ -285,6 +307,9 @@ class JointModel:
         cls, trial: Trial, scans: Scans, values: np.ndarray, predicted: np.ndarray, settings: AnalysisSettings
     ) -> "JointModel":
         """Fit a trial's lab values together with their predictions from spectra.
+
+        With ``traits=joint``, all traits share one fit. Otherwise, or if that is too large, each trait is fitted with
+        its own prediction. If even that is too large, the approximation ``StepwiseFit`` is used.
 
         Args:
             values: (records, traits) lab values, NaN where missing.
@@ -361,7 +386,9 @@ class JointModel:
         return NormalDist().cdf(-covariance / standard_error) if standard_error > 0 else 1.0
 
     def covariance_table(self, lab: TrialAnalysis) -> pd.DataFrame:
-        """The table ``covariances.csv``: the estimates before any assumption. Predictions are ``TRAIT (spectra)``.
+        """The table ``covariances.csv``: the REML estimates, before they are adjusted for the ranking.
+
+        A trait's prediction from spectra is labelled ``TRAIT (spectra)``.
 
         A stepwise fit estimates no such covariances, so then the table has those of the ``lab`` traits alone.
         """
@@ -403,9 +430,8 @@ class JointModel:
         rotation, slopes, explained = np.zeros((3, trait_count, trait_count))
         ratios = np.zeros((trait_count, 2))
         for fit in self.fits:
-            variates = (
-                fit.predicted_traits
-            )  # a fit has as many variates as predictions, and they take their places
+            # A fit has one variate for each of its predictions, stored at that prediction's position.
+            variates = fit.predicted_traits
             if not len(variates):
                 continue
             genetic, plots, trees = fit.level_covariances(self.scans.one_per_family)
@@ -476,7 +502,7 @@ def _sum_by_level(
 def _independent_columns(columns: np.ndarray) -> tuple[list[int], np.ndarray]:
     """Find the columns of (rows, columns) that are not nearly linear combinations of the columns before them.
 
-    A reduced-rank head predicts several traits from fewer directions, so its predictions can be collinear.
+    A reduced-rank regression predicts several traits from fewer directions, so its predictions can be collinear.
 
     Returns:
         The positions of the independent columns, and the coefficients (independent, columns) of every column's

@@ -11,9 +11,15 @@ _LOCATING_ROLES = (
     Role.FAMILY, Role.FATHER, Role.PARENT, Role.POPULATION, Role.ORIGIN, Role.SITE, Role.REPLICATE, Role.BLOCK,
     Role.PLOT, Role.ROW, Role.COLUMN, Role.INDIVIDUAL,
 )  # fmt: skip
+# Fmt: skip.
 _COORDINATE_PAIRS = (
-    ("x", "y"), ("easting", "northing"), ("longitude", "latitude"), ("lon", "lat"), ("long", "lat"), ("lng", "lat"),
-)  # fmt: skip
+    ("x", "y"),
+    ("easting", "northing"),
+    ("longitude", "latitude"),
+    ("lon", "lat"),
+    ("long", "lat"),
+    ("lng", "lat"),
+)
 _COORDINATE_FILLERS = {
     "coord",
     "coordinate",
@@ -28,8 +34,8 @@ _COORDINATE_FILLERS = {
 def locating_columns(trial: Trial, rows: Table) -> pd.DataFrame:
     """The columns (records, columns) that say where each record of a trial grows, and what it descends from.
 
-    They are the design's factors, and the columns of ``rows`` that no flag names but whose headers mean a parent, an
-    origin, a place or a coordinate. The groups' own column and the traits are not among them.
+    They are the factors that the user named with flags such as ``--block``, and any other columns of ``rows`` whose
+    headers mean a parent, an origin, a place or a coordinate. The column of groups and the traits are left out.
     """
     factors = trial.factors
     flagged = factors.columns_for("parent", "sire", "population", "site", "block", "fixed", "random")

@@ -15,7 +15,7 @@ def selection_measures(truth: np.ndarray, predicted: np.ndarray, count: int) -> 
     Returns:
         overlap: The share of the truly best ``count`` families that are chosen.
         capture: The chosen families' gain over the mean, as a share of the gain of the truly best.
-        regret: The mean of the truly best less that of the chosen, in standard deviations of the true values.
+        regret: The mean of the truly best minus that of the chosen, in standard deviations of the true values.
         ndcg: The normalised discounted cumulative gain at ``count``, with gains counted from the lowest true value.
     """
     if len(truth) <= count or not np.ptp(truth):

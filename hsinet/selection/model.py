@@ -47,12 +47,14 @@ class GeneticLink:
     rotation: np.ndarray  # (traits, variates) from the predictions to the variates
     calibration: Calibration  # from the trees' variates to their families' BLUPs
     slopes: np.ndarray  # (variates, traits) the genetic regression of each trait on each variate
-    explained: (
-        np.ndarray
-    )  # (variates, traits) the share of each trait's genetic variance that each variate explains
+    # (variates, traits) the share of each trait's genetic variance that each variate explains
+    explained: np.ndarray
 
     def __call__(self, predicted: np.ndarray, design: Design) -> tuple[np.ndarray, np.ndarray]:
-        """The genetic effects and their reliabilities, each (families, traits), from predictions (trees, traits).
+        """New families' genetic effects and reliabilities, each (families, traits), from their trees' spectra.
+
+        ``predicted`` (trees, traits) are the predictions from spectra. They are rotated into uncorrelated *variates*,
+        each variate gets a BLUP for each family, and ``slopes`` turns these BLUPs into the traits' effects.
 
         The blocks of ``design`` are treated as new ones, not as those of the training trial.
         """
@@ -60,7 +62,11 @@ class GeneticLink:
         return variate_blups @ self.slopes, self.reliability(design)
 
     def reliability(self, design: Design) -> np.ndarray:
-        """The reliability (families, traits) of effects that are predicted from the spectra of these trees alone."""
+        """The reliability (families, traits) of effects that are predicted from the spectra of these trees alone.
+
+        The predictions are rotated into uncorrelated variates. The result sums, over these, the reliability of the
+        variate's BLUP times the share of the trait's genetic variance that the variate explains.
+        """
         return np.asarray(shrinkage_factors(design, self.calibration.ratios) @ self.explained)
 
 
@@ -157,8 +163,11 @@ class SelectionModel:
         return trial
 
     def _find_block_columns(self, table: Table) -> str | None:
-        """The training trial's site and block columns that a new table also has, joined by ":". Others get a note."""
-        blocks = self.columns[1]
+        """The training trial's site and block columns that a new table also has, joined by ":"; None if it has none.
+
+        If the table lacks some of these columns, a note tells the user.
+        """
+        blocks = self.columns[1]  # such as "block" or "site:block"
         if not blocks or table.find(blocks):
             return blocks
         present = [name for name in blocks.split(":") if table.find(name)]
@@ -175,7 +184,11 @@ class SelectionModel:
         return ":".join(present) or None
 
     def _predict_effects(self, trial: Trial, scans: Scans) -> Estimates:
-        """The genetic effects (traits, families) of a trial's families, predicted from their distinct scans."""
+        """The genetic effects (traits, families) of a trial's families, predicted from their distinct scans.
+
+        Each calibration in ``library`` predicts the trees' traits, with one or more fitted models (*jobs*). ``stack``
+        combines these predictions, and ``link`` turns the result into genetic effects.
+        """
         spectra = trial.spectra[scans.is_counted]
         base_predictions = np.empty((len(self.library), len(spectra), len(self.targets)))
         for predicted, jobs in zip(base_predictions, self.library, strict=True):
@@ -185,7 +198,7 @@ class SelectionModel:
         design = scans.design(trial)
         if self.link:
             effects, reliability = self.link(self.stack.predict_trees(features, self.index.mean), design)
-        else:
+        else:  # a model that was saved by version 0.1
             effects, reliability = self.stack.effects_without_link(features, design)
         variance = np.tile(self.index.variance[:, None], design.families)
         return Estimates(effects.T, variance * (1 - reliability.T), variance)
@@ -200,11 +213,12 @@ class SelectionModel:
                 "link": self.link and asdict(self.link),
             }
         )
+        # The library holds the calibrations (learners). Each consists of fitted models (jobs) for some traits.
         library: list[list[dict[str, Any]]] = [[] for _ in self.library]
         for learner_number, jobs in enumerate(self.library):
             for job_number, job in enumerate(jobs):
                 weights: Mapping[str, Any]
-                if job.spec is None or isinstance(job.model, np.ndarray):
+                if job.spec is None or isinstance(job.model, np.ndarray):  # plain linear coefficients
                     model = None
                     weights = {"line": job.model}
                 else:
@@ -225,7 +239,11 @@ class SelectionModel:
 
 
 def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
-    """Rebuild the model that ``select`` saved, in this or an earlier version. ``kinds`` has the classes it may name."""
+    """Rebuild the model that ``select`` saved, in this or an earlier version. ``kinds`` has the classes it may name.
+
+    Its ``library`` holds the calibrations from spectra, its ``stack`` combines their predictions, and its ``link``
+    turns the result into genetic effects.
+    """
     description = saved.description
     library = []
     for learner_number, entries in enumerate(description["library"]):
@@ -256,10 +274,13 @@ def load_selection(saved: SavedModel, kinds: Kinds) -> SelectionModel:
 
 
 def _load_job(entry: Mapping[str, Any], arrays: dict[str, np.ndarray], kinds: Kinds) -> FittedJob:
-    """Rebuild one job of a base learner, from its ``entry`` in a saved model's description and its ``arrays``."""
+    """Rebuild one fitted calibration, which predicts some traits from a range of bands, from a saved model.
+
+    ``entry`` is its part of the saved description, and ``arrays`` are its weights.
+    """
     columns = slice(*entry["columns"])
     model = entry["model"]
-    if not model:  # the family-spectrum learner
+    if not model:  # a linear model, whose coefficients are stored as "line"
         return FittedJob(columns, entry["traits"], None, arrays["line"])
     fitted = deserialise_model(model, arrays, kinds)
     return FittedJob(columns, entry["traits"], ModelSpec.from_config(model["settings"]), fitted)
@@ -277,9 +298,8 @@ def _load_link(saved: SavedModel) -> GeneticLink | None:
     if not arrays:
         return None
     calibration = _load_calibration(saved, "link/calibration/")
-    if (
-        "weight" in arrays
-    ):  # version 0.2 linked each trait only to its own prediction, by their genetic correlation
+    # Version 0.2 linked each trait only to its own prediction, and stored their genetic correlation as "weight".
+    if "weight" in arrays:
         identity = np.eye(len(arrays["weight"]))
         return GeneticLink(identity, calibration, identity, np.diag(arrays["weight"] ** 2))
     return GeneticLink(arrays["rotation"], calibration, arrays["slopes"], arrays["explained"])

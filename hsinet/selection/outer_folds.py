@@ -67,9 +67,15 @@ class FoldResults:
         auxiliary_sets: Sequence[str],
         on_trees: bool,
     ) -> None:
+        """Make empty arrays to collect the predictions of a cross-validation whose outer folds are ``members``.
+
+        The models are ``FRCF`` (the main model of spectra), its *variants* with each of the ``auxiliary_sets`` of other
+        measurements, and the simpler ``comparators``. With ``on_trees``, a comparator's predictions for trees are
+        averaged by family with a BLUP, and otherwise by block means.
+        """
         self._trial = trial
         self._comparators = comparators
-        self._on_trees = on_trees
+        self._average_by_blup = on_trees
         repeats = members[-1].repeat + 1
         self._folds_per_repeat = len(members) / repeats
         families = trial.design.families
@@ -92,7 +98,8 @@ class FoldResults:
     def tree_predictions(self, variant: str) -> np.ndarray:
         """Each scanned tree's prediction (trees, traits), averaged over the folds that did not train on its family.
 
-        ``variant`` is ``FRCF`` or the name of an auxiliary set. A tree whose family was in every training set gets NaN.
+        ``variant`` names the model: ``FRCF`` for spectra alone, or the name of a set of ``--auxiliary`` columns.
+        A tree whose family was in every training set gets NaN.
         """
         return self._tree_sums[variant] / np.where(self._tree_counts > 0, self._tree_counts, np.nan)
 
@@ -108,14 +115,21 @@ class FoldResults:
         self._add_tables(member, fit)
 
     def _add_family_predictions(self, member: Member, fit: _FoldFit) -> None:
-        """Record every model's predicted BLUPs for the families that one fold held out."""
+        """Record every model's predicted BLUPs for the families that one outer fold (``member``) held out.
+
+        ``fit.stacks`` are the main model (``FRCF``) and its variants. The comparators are simpler models, whose
+        predictions for trees are first averaged by family. The fold's training mean is recorded too, and the main
+        model's predictions for all families are added to their mean over the folds.
+        """
         design = fit.targets.design
         predicted = {
             name: stack.predict_families(fit.features[name], design) for name, stack in fit.stacks.items()
         }
         for name, learner in self._comparators.items():
             of_trees = fit.base_predictions[learner]
-            predicted[name] = Calibration.fit(of_trees, fit.targets, as_blup=self._on_trees)(of_trees, design)
+            predicted[name] = Calibration.fit(of_trees, fit.targets, as_blup=self._average_by_blup)(
+                of_trees, design
+            )
         is_held_out = ~member.train
         for name, blups in predicted.items():
             self.held_out[name][member.repeat, is_held_out] = blups[is_held_out]
@@ -123,7 +137,11 @@ class FoldResults:
         self.mean_over_folds[member.repeat] += predicted[FRCF] / self._folds_per_repeat
 
     def _add_tree_predictions(self, member: Member, fit: _FoldFit) -> None:
-        """Record one fold's FRCF-MTR predictions for the single trees of the families that it did not train on."""
+        """Add one outer fold's predictions for the trees of the families that it did not train on to the running sums.
+
+        ``fit.stacks`` are the main model of spectra and its variants. In a trial with relatives, the first repeat's
+        predictions for all trees are stored too, to validate spectra and relatives together.
+        """
         model = self._trial.model
         has_relatives = model.related or model.group_is == "cross"
         is_unseen = ~fit.targets.is_training[fit.targets.design.family, None]
@@ -137,7 +155,10 @@ class FoldResults:
                 self.first_repeat[name].append(departures)
 
     def _add_block_predictions(self, member: Member, fit: _FoldFit) -> None:
-        """Predict one fold's held-out families from each of their blocks alone, as if each plot were a family."""
+        """Predict one fold's held-out families from each of their blocks alone, as if each plot were a family.
+
+        The predictions are those of the main model of spectra (``FRCF``). They are added to sums by family and block.
+        """
         design = fit.targets.design
         rows = ~member.train[design.family]
         plots, plot_of_row = np.unique(
@@ -152,7 +173,11 @@ class FoldResults:
         self._plot_counts[family, block] += 1
 
     def _add_tables(self, member: Member, fit: _FoldFit) -> None:
-        """Record one fold's rows of ``gates.csv`` (its head's weight and setting) and of ``fold_targets.csv``."""
+        """Record one outer fold's rows of ``gates.csv`` and of ``fold_targets.csv``.
+
+        The first has the weight and the settings of the *head*, a regression on several calibrations that is blended
+        with plain PLS. The second has the BLUPs that the fold learnt from.
+        """
         traits = np.array(self._trial.traits, dtype=object)
         fold_columns = {"repeat": member.repeat, "fold": member.fold}
         stack = fit.stacks[FRCF]
@@ -187,7 +212,10 @@ def run_outer_folds(
     settings: FrcfSettings,
     dispatcher: Dispatcher,
 ) -> tuple[FoldResults, FinalFit]:
-    """Cross-validate FRCF-MTR and its comparators by family, and then fit FRCF-MTR to all assayed families.
+    """Cross-validate the models of spectra by family, and then fit the main model to all families with lab values.
+
+    The main model (FRCF-MTR) combines the calibrations in ``library.stacked``. Those in ``library.comparators`` are
+    only scored, for comparison.
 
     Args:
         lab_fit: The mixed model of all trees' lab values.
@@ -228,7 +256,7 @@ def _fold_targets(
 ) -> FoldTargets:
     """The lab values and BLUPs that the outer fold ``member`` may learn from.
 
-    Families without spectra are never held out. They count in the mixed model, but are no targets of a calibration.
+    Families without spectra are never held out. They enter the mixed model, but no calibration learns from them.
 
     Args:
         design: The families and blocks of the scanned trees.
@@ -264,11 +292,14 @@ def _fit_folds(
     settings: FrcfSettings,
     dispatcher: Dispatcher,
 ) -> Iterator[_FoldFit]:
-    """Fit the base learners and the stacks of each outer fold, in batches of as many folds as memory allows.
+    """Fit each outer fold's calibrations (*learners*), and the models that combine their predictions (*stacks*).
+
+    Folds are fitted in batches that fit in memory, and yielded one by one. A *variant* is a stack on the spectra alone,
+    or one that also gets a set of other measurements.
 
     Args:
         targets: What each fold learns from. There are ``fold_count`` of them.
-        added_features: By variant of FRCF-MTR, its auxiliary columns (scanned trees, columns).
+        added_features: By variant, its other measurements (scanned trees, columns).
     """
     learners = list(dict.fromkeys([*library.stacked, *library.comparators.values()]))
     batch_size = max(1, _MAX_FLOATS // (samples.y.size * (samples.inner_fold_count + 1)))

@@ -23,14 +23,12 @@ class Scans:
     """The distinct scans of a trial. A spectrum that was copied to several rows of a family is one scan."""
 
     scan_of_row: np.ndarray  # (trees,) a code that rows with the same scan share
-    is_counted: (
-        np.ndarray
-    )  # (trees,) true on one row of each scan: the first with lab values, if there is one
+    # (trees,) true on one row of each scan: the first with lab values, if there is one
+    is_counted: np.ndarray
     count_per_family: np.ndarray  # (families,) distinct scans
     one_per_family: bool  # whether most families with lab values have a single scan
-    are_copied: (
-        bool  # whether most of those single scans are on several rows, so that their plots are unknown
-    )
+    # Whether most of those single scans are on several rows, so that their plots are unknown.
+    are_copied: bool
 
     @classmethod
     def from_trial(cls, trial: Trial) -> "Scans":
@@ -47,6 +45,8 @@ class Scans:
         is_counted &= trial.scanned
         count_per_family = np.bincount(family[is_counted], minlength=len(trial.families))
 
+        # The trial counts as scanned once for each family if most families with scans and lab values have one scan.
+        # These scans count as copied if over half of them stand on several rows.
         is_relevant = count_per_family > 0
         if trial.traits:  # a table to predict has none
             is_relevant &= trial.assays.any(1)
@@ -56,7 +56,10 @@ class Scans:
         return cls(scan_of_row, is_counted, count_per_family, bool(one_per_family), bool(are_copied))
 
     def design(self, trial: Trial) -> Design:
-        """The family and block of each distinct scan. Copied scans have no known block, so they all get block 0."""
+        """The family and block of each distinct scan.
+
+        If each family's single scan was copied to its rows (``are_copied``), its block is unknown, so all get block 0.
+        """
         design = trial.design[self.is_counted]
         return replace(design, block=np.zeros_like(design.block), blocks=1) if self.are_copied else design
 
@@ -67,6 +70,7 @@ class Scans:
         Spectra are centred within large blocks or sites, since the mixed model ignores the differences between these.
         """
         family = trial.design.family
+        # ``are_copied`` means that the table already repeats each family's spectrum on its rows.
         spectra = trial.spectra if self.are_copied else _centre_within_blocks(trial, trial.spectra)
         gets_copy = self.one_per_family & ~trial.scanned & (self.count_per_family[family] == 1)
         if gets_copy.any():

@@ -56,9 +56,8 @@ class SpectraStudy:
     validation: HeldOutFamilies
     models: Sequence[str]  # the names of FRCF-MTR and then of the comparators
     ablation: pd.DataFrame  # ablation.csv: what each auxiliary set adds to the spectra
-    variant: (
-        str  # the FRCF-MTR that the ranking uses: ``FRCF`` for spectra alone, or the name of an auxiliary set
-    )
+    # The FRCF-MTR that the ranking uses: ``FRCF`` for spectra alone, or the name of an auxiliary set.
+    variant: str
     joint: JointModel
     model: SelectionModel
     is_outlier: np.ndarray  # (trees,) scans that the ranking leaves out; the validation includes them
@@ -89,7 +88,10 @@ class SpectraStudy:
         scans = Scans.from_trial(trial)
 
         def prepare(trial: Trial) -> Trial:
-            """The trial with the spectra to calibrate on. The paper's protocol takes them as they are."""
+            """The trial with its spectra prepared for calibration: copied within families and centred by block, as needed.
+
+            A model that learns from family means, and not ``on_trees``, takes the spectra unchanged.
+            """
             return scans.trial_for_calibration(trial) if settings.on_trees else trial
 
         def cross_validate(prepared: Trial) -> tuple[FoldResults, FinalFit]:
@@ -99,11 +101,16 @@ class SpectraStudy:
         folds, final = cross_validate(prepared)
         validation = HeldOutFamilies.from_folds(trial, lab.separate, members, folds, index)
         ablation = _compare_auxiliary_sets(validation, list(auxiliary), members[0].seed)
+        # Use the set of auxiliary columns that lowered the error significantly, or else the spectra alone (FRCF).
         variant = next(iter(ablation.inputs[ablation.kept]), FRCF)
         auxiliary_columns = auxiliary.get(variant, [])
 
         def predict_trees(folds: FoldResults, final: FinalFit) -> _TreePredictions:
-            """Predict every scanned tree by the chosen variant of FRCF-MTR: by its final fit, and by its folds."""
+            """Predict every scanned tree in two ways: by the final fit, and by the folds that held out its family.
+
+            The model is the ``stack``, which combines several calibrations and any chosen auxiliary columns. A tree
+            that no fold held out gets the final fit's centred prediction in both results.
+            """
             features = np.hstack([final.features, trial.auxiliary[prepared.scanned][:, auxiliary_columns]])
             stack = final.stack
             if auxiliary_columns:
@@ -123,6 +130,7 @@ class SpectraStudy:
         # A scan is left out on all the rows that it was copied to.
         scan_codes = trial.design.family if scans.one_per_family else scans.scan_of_row
         is_left_out = np.isin(scan_codes, scan_codes[is_outlier])
+        # An outlier that has lab values was part of the training data, so the calibrations are fitted again.
         if not np.isnan(trial.values[is_left_out]).all():
             # The mean spectrum hardly affects a calibration. Putting it in keeps the rows and the folds unchanged.
             mean_spectrum = trial.spectra[scans.is_counted & ~is_outlier].mean(0)
@@ -157,7 +165,7 @@ class SpectraStudy:
 
     @cached_property
     def accuracy(self) -> float:
-        """The expected correlation of predictions from spectra with true genetic values, averaged over the index."""
+        """The expected correlation of predictions from spectra with true genetic values: the mean over the index's traits."""
         return float(self.genetic_signal().accuracy[self.model.index.weights != 0].mean())
 
     @property
@@ -171,6 +179,8 @@ class SpectraStudy:
 
     def add_spectra_columns(self, families: Candidates) -> Candidates:
         """Add to the candidate families the ranking's columns ``selection_frequency`` and ``outside``.
+
+        The first says how often cross-validation chose the family, and the second whether its spectra are unusual.
 
         ``trees_scanned`` is replaced too, so that a spectrum which was copied to several rows counts once.
         """
@@ -239,7 +249,7 @@ def _build_model(
     is_left_out: np.ndarray,
     auxiliary_columns: Sequence[int],
 ) -> SelectionModel:
-    """Assemble the model to save: the final FRCF-MTR, and the link from its predictions to genetic effects.
+    """Assemble the model to save: the final calibrations, and the link from their predictions to genetic effects.
 
     ``is_left_out`` (trees,) marks the rows with outlying scans, which are no part of the model's training range.
     """
@@ -254,6 +264,7 @@ def _build_model(
     scale = predictions.by_outer_folds[training].std(0) / np.where(final_sd > 0, final_sd, np.inf)
     design = scans.design(trial)[training[scans.is_counted]]
     link = joint.genetic_link(predictions.by_final_fit[training] * scale, design)
+    # The slopes are reduced for a trait whose genetic variance comes from the prior rather than from the data.
     link = replace(
         link, rotation=scale[:, None] * link.rotation, slopes=link.slopes * genetic_support(lab, joint)
     )
@@ -315,7 +326,10 @@ def _find_outlying_scans(trial: Trial, scans: Scans, predicted: np.ndarray) -> n
 
 
 def _compare_auxiliary_sets(validation: HeldOutFamilies, sets: Sequence[str], seed: int) -> pd.DataFrame:
-    """The table ``ablation.csv``: the held-out error of FRCF-MTR with each auxiliary set, against spectra alone.
+    """The table ``ablation.csv``: how much each set of ``--auxiliary`` columns lowers the held-out error.
+
+    Each set is added to the spectra, and compared with the model of spectra alone (``FRCF``). ``nse`` is the normalised
+    squared error, and ``relative`` the share by which it falls.
 
     A set qualifies if it lowers the error with an adjusted p under 0.05, and clearly beats the training mean. The one
     with the least error among those is marked as ``kept``.

@@ -30,6 +30,7 @@ def genetic_support(lab: TrialAnalysis, joint: JointModel | None) -> np.ndarray:
         joint: The model that also has the predictions from spectra, or None for a trial without spectra.
     """
     support = np.ones(len(lab.trial.traits))
+    # Nothing is scaled if the fit has no prior, or if the genetic variance was assumed and not estimated.
     if not resolve_auto_shrinkage(lab.settings).shrinkage or lab.trial.model.assumed_share:
         return support
     if joint is None and not isinstance(lab.effects, JointFit):  # single-trait fits have no prior

@@ -73,7 +73,9 @@ class HeldOutFamilies:
         return self._mean_over_repeats(self.predicted[model] + self.baseline)
 
     def normalised_errors(self, model: str) -> np.ndarray:
-        """The squared errors (families, traits) of a model's ensemble, over the variance of the observed BLUPs.
+        """A model's squared errors (families, traits), divided by the variance of the observed BLUPs.
+
+        The predictions are first averaged over the repeats of the cross-validation.
 
         They are NaN for a trait without variance between families.
         """
@@ -87,7 +89,9 @@ class HeldOutFamilies:
         )
 
     def scores(self, model: str, ensemble: bool = False) -> dict[str, dict[str, float]]:
-        """A model's scores by trait and by name: their means over the repeats, or else those of its ``ensemble``.
+        """A model's scores by trait and by name, averaged over the repeats of the cross-validation.
+
+        With ``ensemble``, the predictions are averaged over the repeats instead, and scored once.
 
         The RMSE is averaged as the root of the repeats' mean squared error.
         """
@@ -158,7 +162,7 @@ class HeldOutFamilies:
         }
 
     def beats_training_mean(self, model: str) -> bool:
-        """Whether a model's ensemble predicts the held-out families clearly better than the training mean does."""
+        """Whether a model's predictions, averaged over the repeats, are significantly better than the training mean."""
         mean_errors = (
             self._mean_over_repeats(self.baseline) - self.observed
         ) ** 2 / self._observed_variance()
@@ -174,7 +178,10 @@ class HeldOutFamilies:
         return np.where(self.index.variance > 0, np.nanvar(self.observed, 0, ddof=1), np.nan)
 
     def _score_trait(self, column: int, blups: np.ndarray, baseline: np.ndarray) -> dict[str, float]:
-        """All scores of the predicted ``blups`` and their ``baseline``, each (families,), for the trait ``column``."""
+        """Score one trait's held-out predictions: their error, their order, and how well they select.
+
+        ``blups`` (families,) are predicted departures from ``baseline``, the training mean of each family's fold.
+        """
         known = ~np.isnan(self.observed[:, column] + blups)
         if not known.any():
             return dict.fromkeys(("rmse", "r2", "spearman", "nse", *MEASURES), np.nan)
@@ -239,7 +246,7 @@ def _mean_scores(repeats: Sequence[Mapping[str, float]]) -> dict[str, float]:
 
 def groups_are_related(trial: Trial) -> bool:
     """Whether any of a trial's groups are related, so that one's lab values help to predict another's."""
-    if trial.terms.relatives_from != "pedigree":
+    if trial.terms.relatives_from != "pedigree":  # markers or a kinship matrix relate all groups
         return True
     # Among n unrelated groups, the mean correlation (each with itself included) is 1/n.
     all_groups = np.ones(len(trial.families), bool)
@@ -296,6 +303,8 @@ class HeldOutBySource:
     ) -> "HeldOutBySource":
         """Refit the mixed model without each fold's lab values, and predict that fold's groups from each source.
 
+        The sources are the relatives and, with ``joint``, the spectra alone, both together, and the model that ranks.
+
         Args:
             lab_fit: The mixed model of all lab values. It adjusts the observed values.
             members: The folds of one repeat. Their ``train`` masks are over the families.
@@ -341,7 +350,10 @@ class HeldOutBySource:
 def _predict_with_spectra(
     trial: Trial, is_training: np.ndarray, fold_fit: TrialFit, joint: JointModel, spectral: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """One fold's predictions (families, traits) by the sources ``spectra``, ``both`` and ``ranking``.
+    """One fold's predictions (families, traits) of departures from the mean, in three ways.
+
+    ``spectra`` uses the spectra alone. ``both`` adds the relatives' BLUP of what the spectra leave unexplained.
+    ``ranking`` is the mixed model of lab values and spectra that ranks the candidates.
 
     Args:
         is_training: (families,) those whose lab values the fold may use.

@@ -22,6 +22,7 @@ def wood_spectra(wavelengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Invented reflectance spectra (bands,) of heartwood and of sapwood, at ``wavelengths`` from 400 to 2500 nm."""
 
     def band(centre: float, width: float) -> np.ndarray:
+        """A Gaussian absorption peak of height 1 over the wavelengths. ``centre`` and ``width`` are in nm."""
         return np.exp(-0.5 * ((np.asarray(wavelengths) - centre) / width) ** 2)
 
     absorbance = 0.3 + 1.2 * band(380, 150) + 0.1 * band(1200, 40) + 0.4 * band(1460, 60)
@@ -37,8 +38,9 @@ def simulate_disc(
     sapwood: np.ndarray,
     seed: int = 0,
 ) -> SimulatedDisc:
-    """Simulate a scan of a lobed stem disc with an off-centre pith, rings, bark, cracks, a label,
-    mould and uneven light.
+    """Simulate a scan of a stem disc, with its true pith and outlines.
+
+    The disc is lobed, and has an off-centre pith, rings, bark, cracks, a label, mould and uneven light.
 
     Args:
         size: The scan's (lines, samples), or one number for a square.
@@ -127,7 +129,10 @@ def simulate_disc(
 
 
 def _edge_coverage(inside_by: np.ndarray) -> np.ndarray:
-    """The share of each pixel that lies inside an edge, from how many pixels its centre is ``inside_by``."""
+    """The share of each pixel that lies inside an edge.
+
+    ``inside_by`` is the distance in pixels from the edge to the pixel's centre, and is negative outside.
+    """
     return np.clip(inside_by + 0.5, 0, 1)
 
 
@@ -154,11 +159,10 @@ def _random_tint(rng: np.random.Generator, wavelengths: np.ndarray, size: float)
 
 
 def _ring_pattern(rng: np.random.Generator, depth: np.ndarray, radius: float) -> np.ndarray:
-    """The darkness of annual rings, with a mean of about 0, at each pixel's ``depth``: 0 at the pith,
-    and 1 at the bark.
+    """The darkness of annual rings at each pixel, with a mean of about 0.
 
-    Rings darken slowly, end sharply and get narrower outwards. ``radius`` is in pixels; no ring is narrower than
-    about 3.
+    ``depth`` is 0 at the pith and 1 at the bark, and ``radius`` is in pixels. Rings darken slowly, end sharply and get
+    narrower outwards. No ring is narrower than about 3 pixels.
     """
     count = max(2, min(int(rng.integers(8, 26)), int(radius / 4)))
     widths = rng.uniform(0.7, 1.3, count) * np.linspace(1.3, 0.7, count)

@@ -31,8 +31,9 @@ def simulate_pot(
     noise: float = 0.005,
     seed: int = 0,
 ) -> Pot:
-    """Simulate a scan of a pot of conifer seedlings: needles one or two pixels wide, on a patchy background,
-    in uneven light.
+    """Simulate a scan of a pot of conifer seedlings, with each pixel's true needle cover.
+
+    The needles are one or two pixels wide, on a patchy background, in uneven light.
 
     Args:
         needles: (kinds, bands) reflectance spectra, of which each needle takes one.

@@ -18,7 +18,7 @@ _LAB_ERROR = np.array([0.06, 0.14, 0.05])  # as a share of the variance among tr
 _FAMILY_BY_BLOCK = 0.01  # the family×block variance, as a share of that among trees
 _CORRELATION = np.array([[1.0, -0.6, -0.3], [-0.6, 1.0, 0.2], [-0.3, 0.2, 1.0]])
 
-# EliminationPlan bands as (centre nm, width nm, absorbance): the compounds, then water and resin.
+# Absorption bands as (centre nm, width nm, absorbance): the compounds, then water and resin.
 _ABSORBERS = (
     ((1143, 22, 0.10), (1415, 28, 0.22), (1447, 30, 0.20), (1672, 22, 0.34), (2134, 35, 0.36)),
     ((1216, 32, 0.13), (1366, 16, 0.10), (1490, 48, 0.42), (1590, 45, 0.24), (2100, 60, 0.62)),
@@ -54,8 +54,7 @@ def simulate_trial(
     seed: int = 0,
     h2: tuple[float, float] = (0.2, 0.6),
 ) -> SimulatedTrial:
-    """Simulate a half-sib progeny trial with lab values and spectra,
-    about as hard to predict as the slash pine paper's.
+    """Simulate a half-sib progeny trial with lab values and spectra, about as noisy as real wood data.
 
     The absorption bands and the instrument are the same for every ``seed``, so one trial's model can predict another.
 
@@ -137,8 +136,7 @@ def _simulate_spectra(
     block: np.ndarray,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """One tissue's reflectance spectra (trees, bands),
-    from its ``chemistry`` (trees, 3) in mg/g by the Beer–Lambert law.
+    """Simulate one tissue's reflectance (trees, bands) from its ``chemistry`` (trees, 3) in mg/g, by Beer's law.
 
     Water, resin, minor constituents, scatter, baseline drift and noise are added. ``wavelengths`` are in nm, and
     ``family`` and ``block`` are the trees' codes.
@@ -150,9 +148,7 @@ def _simulate_spectra(
         return np.exp(-0.5 * ((wavelengths[:, None] - centre) / width) ** 2) @ height
 
     def draw_nuisance(count: int) -> np.ndarray:
-        """Random values (trees, count) with variance 1, of which a tenth is between families and a tenth between
-        blocks.
-        """
+        """Random values (trees, count) with variance 1: 10% between families, 10% between blocks, 80% between trees."""
         shared = [rng.normal(0, 0.1**0.5, (unit.max() + 1, count))[unit] for unit in (family, block)]
         return rng.normal(0, 0.8**0.5, (len(family), count)) + shared[0] + shared[1]
 
