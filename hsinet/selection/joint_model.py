@@ -277,7 +277,7 @@ class StepwiseFit:
         return CovarianceEstimate(scale * self.slope, scale * self.slope_error)
 
     def level_covariances(self, one_scan_per_family: bool) -> LevelCovariances:
-        """The covariances of the trait and its prediction from spectra between families, between plots and between trees.
+        """The covariances of the trait and its prediction from spectra, at the levels of family, plot and tree.
 
         They follow from the trait's regression (``slope``) on the genetic part of the prediction. Those of plots and
         trees cover only the prediction.

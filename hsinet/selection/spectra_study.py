@@ -88,7 +88,7 @@ class SpectraStudy:
         scans = Scans.from_trial(trial)
 
         def prepare(trial: Trial) -> Trial:
-            """The trial with its spectra prepared for calibration: copied within families and centred by block, as needed.
+            """The trial with its spectra copied within families and centred by block, as the calibration needs.
 
             A model that learns from family means, and not ``on_trees``, takes the spectra unchanged.
             """
@@ -165,7 +165,7 @@ class SpectraStudy:
 
     @cached_property
     def accuracy(self) -> float:
-        """The expected correlation of predictions from spectra with true genetic values: the mean over the index's traits."""
+        """The expected correlation of spectral predictions with genetic values, averaged over the index's traits."""
         return float(self.genetic_signal().accuracy[self.model.index.weights != 0].mean())
 
     @property
