@@ -49,11 +49,11 @@ class FoldLoaders(LightningDataModule):
         self.validate = check_choice("validate", validate, (True, False))
 
     def make_study(self) -> Study:
-        """Return the study: the tasks and the folds. :meth:`setup` calls this once."""
+        """Return the study: the spectra, targets, groups and folds. :meth:`setup` calls this once."""
         raise NotImplementedError
 
     def setup(self, stage: str | None = None) -> None:
-        """Build the study on the first call."""
+        """On the first call, build ``self.study``: the spectra, targets, groups and folds."""
         if not hasattr(self, "study"):
             self.study = self.make_study()
 
@@ -88,14 +88,18 @@ class FoldLoaders(LightningDataModule):
         )
 
     def _current_fold(self) -> tuple[Samples, Member]:
-        """Return the study's only task, and the member that marks the training rows for ``test_fold``."""
+        """Return the spectra and targets, and the fold (a ``Member``) that marks the training rows for ``test_fold``.
+
+        Raise InputError if the targets need more than one model.
+        """
         self.setup()
         samples, *others = self.study.tasks
         folds = self.study.folds
         if others:
             raise InputError(
                 f"One model cannot learn both {first_few(samples.task.targets)} and "
-                f"{first_few(others[0].task.targets)}: it takes numbers of one tissue, or one column of classes. "
+                f"{first_few(others[0].task.targets)}: a model predicts either numeric targets of one "
+                "tissue, or one column of classes. "
                 "Make a data module for each."
             )
         if self.test_fold is None:
@@ -210,7 +214,7 @@ class GroupedDataModule(FoldLoaders):
         raise NotImplementedError
 
     def setup(self, stage: str | None = None) -> None:
-        """Build the study, unless the module only serves spectra without targets for prediction."""
+        """Build ``self.study`` (the data and folds), except for predicting spectra that have no targets."""
         if self.targets or stage != "predict":  # new spectra may be too few for folds
             super().setup(stage)
 
@@ -225,7 +229,10 @@ class GroupedDataModule(FoldLoaders):
         return DataLoader(SampleRows(samples, Member(rows >= 0)), batch_size=self.batch_size)
 
     def make_study(self) -> Study:
-        """Read and check the table, leave out unusable rows, and return its tasks with their grouped folds."""
+        """Read and check the table, leave out unusable rows, and return the study: its data and grouped folds.
+
+        The targets are divided into tasks, each of which one model predicts. Notes on the table say what was left out.
+        """
         table, values, in_use = self._read_and_screen()
         fold_labels = fold_names(table, self.fold, self.test)
         # Group before any row is left out, so that one missing value does not change the other rows' folds.
@@ -301,7 +308,10 @@ class GroupedDataModule(FoldLoaders):
         return tissue_of_target(target, table.bands, self.tissues) if self.own_tissue else None
 
     def _mask_missing_tissues(self, table: Table, name: str, values: np.ndarray) -> np.ndarray:
-        """Return a target's values, with NaN in rows that have a spectrum but lack a tissue that the target needs."""
+        """Return a target's values, with NaN in rows that have a spectrum but lack a tissue that the target needs.
+
+        A note gives the number of such rows. Raise InputError if no value is left.
+        """
         empty = empty_tissues(table.spectra, table.bands)
         source = self._source_tissue(table, name)
         for tissue in empty if source is None else [source]:
@@ -315,7 +325,10 @@ class GroupedDataModule(FoldLoaders):
         return values
 
     def _adapt_splitter(self, table: Table, group: str | None, groups: np.ndarray) -> Splitter:
-        """Return the splitter. If a guessed group column has fewer groups than the default folds, each is a fold."""
+        """Return the splitter, with fewer folds if there are too few groups for the default of five.
+
+        This is done, with a note, only if hsinet chose the group column itself. Each group is then one fold.
+        """
         is_guessed = group and self.group is None and self.fold is None and not self.test
         count = len(np.unique(groups))
         if is_guessed and self.splitter.folds == _DEFAULT_FOLDS and 1 < count < _DEFAULT_FOLDS:
@@ -326,7 +339,10 @@ class GroupedDataModule(FoldLoaders):
     def _usable_rows(
         self, table: Table, values: Mapping[str, np.ndarray], groups: np.ndarray, group: str | None
     ) -> np.ndarray:
-        """Return a mask (rows,) of the rows with a spectrum, a group and at least one target. Note the others."""
+        """Return a mask (rows,) of the rows with a spectrum, a group and at least one target.
+
+        Notes on the table say how many rows are left out. Raise InputError if a target has no usable row.
+        """
         missing = {name: pd.isna(column) for name, column in values.items()}
         lacking = {
             "a spectrum": np.all([*empty_tissues(table.spectra, table.bands).values()], 0),
@@ -353,7 +369,10 @@ class GroupedDataModule(FoldLoaders):
     def _make_tasks(
         self, table: Table, values: Mapping[str, np.ndarray], groups: np.ndarray
     ) -> list[Samples]:
-        """Split the targets into tasks: one for the numeric targets of each tissue, and one per class target."""
+        """Divide the targets into tasks, and return each task's data. One model is fitted for each task.
+
+        The numeric targets of one tissue form a task, and each target with classes is a task of its own.
+        """
         targets_by_task: dict[tuple[str | None, str | None], list[str]] = {}
         for name, column in values.items():
             key = self._source_tissue(table, name), name if column.dtype == object else None
@@ -385,12 +404,12 @@ def _add_unlabelled_rows(
     values: Mapping[str, np.ndarray],
     usable: np.ndarray,
 ) -> Samples:
-    """Return a task's samples with the rows that have a spectrum but none of its targets.
+    """Return one model's ``samples`` with the rows added that have a spectrum but none of its targets.
 
-    A row without a group is left out, since it might belong to a held-out group.
+    A row without a group is left out, since it might belong to a held-out group. A note gives the number added.
 
     Args:
-        samples: The task's labelled rows.
+        samples: The labelled rows.
         table, grouping, values: The table, its groups and its targets, before any row was left out.
         fold_labels: (rows,) the user's own folds in that table, if any.
         usable: The positions of the samples' rows in that table.

@@ -26,10 +26,8 @@ from hsinet.evaluation.study import Samples, Task, output_columns
 from hsinet.formats.tables import Table
 from hsinet.formats.tables.conditions import rows_matching
 
-_HELD_OUT, _TRAINING = (
-    "held out",
-    "learnt from",
-)  # "held out" sorts first, so a sample on both sides stays there
+# "held out" sorts first, so a sample with scans on both sides stays held out.
+_HELD_OUT, _TRAINING = "held out", "learnt from"
 
 # A stray row is a repeat scan outside its sample's group or fold. Above this share of the rows, the strays are part
 # of the design, and not a few data errors.
@@ -43,9 +41,8 @@ class Grouping:
     column: str | None  # the header of the group column; None if rows are validated one by one
     guessed: bool  # the user did not name the column
     names: np.ndarray  # (rows,) the group, or else the id or row number; None if a named column is empty
-    codes: (
-        np.ndarray
-    )  # (rows,) group codes that do not depend on the row order; −1 where a named column is empty
+    # (rows,) group codes that do not depend on the row order; −1 where a named column is empty
+    codes: np.ndarray
     samples: np.ndarray  # (rows,) sample codes, which repeat scans share
 
     @classmethod
@@ -58,6 +55,9 @@ class Grouping:
         bands: np.ndarray | None,
     ) -> "Grouping":
         """Find the group and the sample of each row of a table.
+
+        Repeat scans belong to one sample. Notes on the table report them, and any group column that hsinet chose
+        itself.
 
         Args:
             table: The table.
@@ -77,7 +77,9 @@ class Grouping:
         if labels is not None:
             labels = fill_labels_by_sample(labels, samples)
             if group is None and rows_outside_first_part(samples, labels).mean() > _MAX_STRAY_SHARE:
-                table.note(f"{column!r} is not used as the group: the scans of one sample differ in it.")
+                table.note(
+                    f"{column!r} is not used as the group: repeat scans of one sample have different values there."
+                )
                 column = None
                 labels = None
         if labels is None:
@@ -141,7 +143,7 @@ class Grouping:
                 unmoved_names = np.where(moved, np.array(None), names)
                 names = np.where(moved, lowest_label_per_unit(unmoved_names, grouping.samples), names)
             return replace(grouping, names=names, codes=first_group), kept
-        advice = "Choose a --group that holds all scans of a sample, or --group none."
+        advice = "Choose a --group that is the same for all scans of a sample, or --group none."
         what = f"groups of {self.column!r}"
         stay = ~_rows_to_leave_out(table.take(kept), grouping.samples, codes, what, advice)
         kept[kept] = stay
@@ -153,8 +155,8 @@ def _rows_to_leave_out(
 ) -> np.ndarray:
     """Return a mask (rows,) of the repeat scans that lie in another group or fold than their sample.
 
-    Raises InputError if there are too many. ``what`` names the groups or folds in the message, and ``advice`` ends
-    it.
+    A note reports them, or InputError is raised if there are too many. ``what`` names the groups or folds in the
+    message, and ``advice`` ends the error.
     """
     stray = rows_outside_first_part(samples, labels)
     if stray.any():
@@ -163,8 +165,8 @@ def _rows_to_leave_out(
         example = f"{table.where(row)} repeats {table.where(original)}"
         if stray.mean() > _MAX_STRAY_SHARE:
             raise InputError(
-                f"Scans of the same samples lie in different {what}, so the scores would be too good. This holds "
-                f"for {stray.sum():,} of {len(stray):,} rows; for example, {example}. {advice}"
+                f"Scans of the same samples lie in different {what}, so the scores would be too good. This affects "
+                f"{stray.sum():,} of {len(stray):,} rows; for example, {example}. {advice}"
             )
         table.note(f"Left out {stray.sum():,} rows, so that no sample lies in different {what}: {example}.")
     return stray
@@ -193,7 +195,7 @@ def refuse_cut_groups(
             raise InputError(
                 f"{table.where(int(missing.argmax()))}: {header!r} is empty. Give every row a fold."
             )
-        advice = "Folds must keep groups and repeat scans whole: change the folds, or drop --fold."
+        advice = "Folds must keep groups and repeat scans whole: change the folds, or leave out --fold."
         for unit, names in units.items():
             refuse_split_unit(table, names, fold_labels, unit, header, advice)
         return
@@ -244,6 +246,7 @@ def check_folds(table: Table, samples: Samples, folds: Sequence[Member]) -> None
     """
     if samples.labels is not None:
         pairs = np.unique((samples.groups * samples.task.outputs + samples.labels)[samples.known])
+        # There are as many (group, class) pairs as classes only if each class occurs in one group.
         if len(pairs) == samples.task.outputs:
             raise InputError(
                 f"Each class of {samples.task.targets[0]!r} lies within one group, so a held-out class is always "
@@ -261,14 +264,14 @@ def check_folds(table: Table, samples: Samples, folds: Sequence[Member]) -> None
             if not len(values):
                 raise InputError(
                     f"Every row with {name!r} falls in fold {member.fold}, which leaves none to learn from. "
-                    "It needs values in more groups."
+                    "This target needs values in more groups."
                 )
             if values.min() == values.max():
                 constant_folds.append(member.fold)
         if constant_folds:
             where = f"fold {first_few(dict.fromkeys(constant_folds))}"
             table.note(
-                f"{name!r} is constant in the training rows of {where}: that value is predicted there."
+                f"{name!r} is constant in the training rows of {where}, so that fold's model predicts this value."
             )
     if samples.labels is not None:
         seen = np.all([np.nansum(samples.y[member.train], 0) > 0 for member in folds], 0)

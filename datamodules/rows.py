@@ -49,7 +49,7 @@ def shuffled_loader(rows: TensorDataset, batch_size: int) -> DataLoader:
 
 
 def training_rows(loader: Any, preprocess: Preprocess, processes: int) -> tuple[Samples, Member]:
-    """Return the samples behind a training loader, and a member that marks the rows which the loader serves.
+    """Return the samples behind a training loader, and a ``Member`` whose ``train`` mask marks the rows it serves.
 
     Under DDP, the rows of all ``processes`` count. A loader that is not hsinet's is read completely.
     """
@@ -57,13 +57,15 @@ def training_rows(loader: Any, preprocess: Preprocess, processes: int) -> tuple[
     if isinstance(dataset, SampleRows):
         train = np.zeros_like(dataset.member.train)
         if not dataset.samples.task.targets:
-            raise InputError("hsinet's models need a target to learn. Give the data module target=.")
+            raise InputError(
+                "hsinet's models need a target to learn. Give the data module one, as in target='lignin'."
+            )
         served = np.array(_served_indices(loader, processes), int)
         train[dataset.rows[served[served < len(dataset.rows)]]] = True
         return dataset.samples, replace(dataset.member, train=train)
     if len(preprocess.band_choice.keep) or len(preprocess.band_choice.drop):
         raise InputError(
-            "keep and drop need wavelengths, which a plain dataloader lacks. Use TableDataModule."
+            "The preprocessing's keep and drop need wavelengths, which a plain dataloader lacks. Use TableDataModule."
         )
     if isinstance(loader, DataLoader) and isinstance(dataset, IterableDataset):
         loader = DataLoader(dataset, loader.batch_size, collate_fn=loader.collate_fn)  # without its workers
@@ -103,9 +105,9 @@ def count_own_rows(loader: Any) -> int | None:
 
 
 def _read_loader(loader: Iterable[Any], processes: int = 1) -> tuple[Samples, Member]:
-    """Read all ``(spectra, targets)`` batches of a plain loader into samples, and a member that marks them all.
+    """Read all batches of a plain loader, and return the samples and a ``Member`` that marks all as training rows.
 
-    The bands are numbered from 1. A plain loader has no groups, so only identical spectra share one.
+    The bands are numbered from 1. A plain loader has no groups, so only identical spectra share a group.
     """
     shares = _gather_from_all(
         [[tensor.cpu() for tensor in split_batch(batch)] for batch in loader], processes
@@ -117,7 +119,7 @@ def _read_loader(loader: Iterable[Any], processes: int = 1) -> tuple[Samples, Me
     if x.ndim != 2 or not x.isfinite().all():
         raise InputError(
             f"Spectra must be finite, of shape (batch, bands), but a row has shape {tuple(x.shape[1:])} "
-            "or holds NaN or infinity."
+            "or contains NaN or infinity."
         )
     bands = Bands.from_wavelengths(np.arange(1, x.shape[1] + 1))
     if y.is_floating_point():
@@ -127,7 +129,7 @@ def _read_loader(loader: Iterable[Any], processes: int = 1) -> tuple[Samples, Me
         task = Task(bands, ("y",), tuple(map(str, range(max(int(y.max()), 1) + 1))))
     _, first_rows, groups = np.unique(x.double().numpy(), axis=0, return_index=True, return_inverse=True)
     groups = groups.ravel()
-    # A stream may serve each process its own rows, or all of them. A spectrum counts in the first that has it.
+    # A stream may serve each process its own rows, or all rows. Keep each spectrum from the first process with it.
     ranks = np.repeat(np.arange(processes), [sum(len(spectra) for spectra, _ in share) for share in shares])
     kept = np.flatnonzero(ranks == ranks[first_rows][groups])
     order = kept[groups[kept].argsort(kind="stable")]  # so that shuffling changes nothing
@@ -156,7 +158,7 @@ def as_outputs(y: Tensor, task: Task) -> Tensor:
 
 
 def require_task(task: Task, other: Task) -> None:
-    """Raise InputError unless the data's task ``other`` has the bands and targets of the model's ``task``."""
+    """Raise InputError unless the data (``other``) have the bands and targets that the model (``task``) has."""
     if task.bands.headers != other.bands.headers:
         raise InputError(
             f"The model was fitted on {len(task.bands)} bands ({first_few(task.bands.headers, 3)}), but the data have "
@@ -164,6 +166,6 @@ def require_task(task: Task, other: Task) -> None:
         )
     if other.targets and (task.targets, task.classes) != (other.targets, other.classes):
         raise InputError(
-            f"The model was fitted on {first_few([*task.targets, *task.classes])}, but the data hold "
+            f"The model was fitted on {first_few([*task.targets, *task.classes])}, but the data have "
             f"{first_few([*other.targets, *other.classes])}. Make a new model for them."
         )

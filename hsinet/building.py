@@ -72,7 +72,10 @@ def build(node: Mapping[str, Any], **arguments: Any) -> Any:
 
 
 def _has_only_hsinet_targets(node: Any) -> bool:
-    """Whether every ``_target_`` in a config node is part of hsinet, and no advanced Hydra key is used."""
+    """Whether every ``_target_`` in a config node is part of hsinet, and no advanced Hydra key is used.
+
+    Such a node can be built without Hydra.
+    """
     if isinstance(node, list):
         return all(map(_has_only_hsinet_targets, node))
     if not isinstance(node, Mapping):
@@ -174,7 +177,10 @@ def split_partial(model: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
 
 
 def register_target(factory: Callable[..., Any]) -> str:
-    """Return a ``_target_`` that resolves to a user's class or function, and allow saved models to name it."""
+    """Return a ``_target_`` that resolves to a user's class or function.
+
+    The class is also added to ``REGISTERED_SOURCES``, which allows saved models to name it.
+    """
     path = f"{factory.__module__}.{factory.__qualname__}"
     file = getattr(sys.modules.get(factory.__module__), "__file__", None)
     if file and Path(file).is_file() and locate(path) is factory:

@@ -22,9 +22,9 @@ def first_few(items: Iterable[object], most: int = 6) -> str:
     >>> first_few("abcd", most=2)
     "'a', 'b' and 2 more"
     """
-    format_value = [repr(str(item)) if isinstance(item, str) else str(item) for item in items]
-    rest = f" and {len(format_value) - most} more" if len(format_value) > most else ""
-    return ", ".join(format_value[:most]) + rest
+    texts = [repr(str(item)) if isinstance(item, str) else str(item) for item in items]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
 
 
 def suggest_choice(word: str, choices: Iterable[str]) -> str:

@@ -33,9 +33,9 @@ _SINGLE_FIT_SETTING = re.compile(
     r"[+~]*((model|preprocess|augment|trainer|experiment)\b|split\.inner_folds=)"
 )
 _ADVICE_BY_SECTION = {
-    "seed": "Use random_state=.",
-    "task": "SpectralRegressor predicts numbers, and SpectralClassifier classes.",
-    "split": "The estimator makes one fit. Give the folds to scikit-learn's cross-validation, as cv=.",
+    "seed": "Use random_state=, as in random_state=1.",
+    "task": "Use SpectralRegressor to predict numbers, or SpectralClassifier to predict classes.",
+    "split": "The estimator makes one fit. Give the folds to scikit-learn's cross-validation, as in cv=GroupKFold(5).",
 }
 
 
@@ -152,6 +152,8 @@ class _SpectralEstimator(BaseEstimator):
         """Return the bands of X, and the index that sorts X's columns by wavelength.
 
         Wavelengths come from ``wavelengths=`` or from the column names. Without either, bands are numbered from 1.
+
+        If all column names are wavelengths, they are stored in ``_band_headers``, so that ``predict`` can check them.
         """
         named = classify_columns(headers, "X")
         self._band_headers = headers if len(named.bands) == self.n_features_in_ else []
@@ -180,7 +182,10 @@ class _SpectralEstimator(BaseEstimator):
 
 
 def _inner_groups(x: np.ndarray, y: np.ndarray, groups: ArrayLike | None, has_classes: bool) -> np.ndarray:
-    """Return (rows,) codes of the units that inner folds keep whole: the ``groups``, joined by repeat scans."""
+    """Return a code (rows,) for each set of rows that must stay in one inner fold.
+
+    Such a set is a group, or the repeat scans of one sample. Groups that share a sample get the same code.
+    """
     rows = RepeatFinder(x, [y.argmax(1).astype(object)] if has_classes else list(y.T.astype(float)))
     if groups is None:
         return rows.samples()

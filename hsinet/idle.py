@@ -85,11 +85,14 @@ class ConfigContext:
         return node
 
     def has(self, fact: str) -> bool:
-        """Whether the entry ``fact`` of ``facts`` is present and true."""
+        """Whether the entry ``fact`` of ``facts`` (such as the command's flag ``fold``) is present and true."""
         return bool(self.facts.get(fact))
 
     def lacks(self, fact: str) -> bool:
-        """Whether the entry ``fact`` of ``facts`` is present, and false or empty."""
+        """Whether the entry ``fact`` of ``facts`` is present, and false or empty.
+
+        This is not the opposite of :meth:`has`: both are False if the command did not supply the entry.
+        """
         return fact in self.facts and not self.facts[fact]
 
     @property
@@ -119,7 +122,7 @@ class ConfigContext:
 
     @property
     def has_only_numeric_targets(self) -> bool:
-        """Whether the targets are known, and all are numeric rather than classes."""
+        """Whether a table has been read, and all its targets are numbers rather than classes."""
         return bool(self.tasks) and not any(samples.task.classes for samples in self.tasks)
 
     @property
@@ -135,15 +138,17 @@ class ConfigContext:
         return self.has("fold") or self.has("test")
 
     def idle_reason(self, key: str, value: str, strict: bool = False) -> str:
-        """Return why the setting ``key=value`` has no effect in this use, or an empty string if it has one.
+        """Return why the setting ``key=value`` has no effect with this config, or an empty string if it has one.
 
-        With ``strict``, the exceptions of a rule's ``unless`` and of :func:`allow_idle_settings` do not apply.
+        Two kinds of setting are accepted even without an effect: those in a rule's ``unless``, and those given to
+        :func:`allow_idle_settings`. With ``strict``, these get a reason too.
         """
         if not strict and key in _REPEATED_KEYS.get():
             return ""
         use = self
+        # A learner is one of the models that `select` combines. Its settings are checked as a model's settings.
         learner = self.facts.get("learner")
-        if learner and key.startswith(f"learners.{learner}."):  # check it as a setting of the model
+        if learner and key.startswith(f"learners.{learner}."):
             use = replace(self, facts={**self.facts, "pinned": ()})
             key = key.replace(f"learners.{learner}.settings.", "model.")
             key = key.replace(f"learners.{learner}.preprocess.", "preprocess.")
@@ -156,7 +161,11 @@ class ConfigContext:
 
 
 def refuse_idle_settings(settings: Iterable[tuple[str, str]], uses: Sequence[ConfigContext]) -> None:
-    """Raise InputError for the first (key, value) pair that has no effect in any of the ``uses``."""
+    """Raise InputError for the first (key, value) pair that has no effect in any of the ``uses``.
+
+    Each use is one config that the command will run, such as one trial of a sweep. If the uses give different reasons,
+    the message has the rarest reason.
+    """
     for key, value in settings:
         reasons = [use.idle_reason(key, value) for use in uses]
         if all(reasons):
@@ -166,7 +175,10 @@ def refuse_idle_settings(settings: Iterable[tuple[str, str]], uses: Sequence[Con
 
 @contextmanager
 def allow_idle_settings(keys: Iterable[str]) -> Iterator[None]:
-    """Within the block, never refuse the settings with these keys as idle. ``rerun`` uses this for recorded ones."""
+    """Within the block, accept the settings with these keys even if they have no effect.
+
+    ``rerun`` does this for the settings that it repeats from an earlier run.
+    """
     token = _REPEATED_KEYS.set(frozenset(keys))
     try:
         yield
@@ -180,7 +192,10 @@ def idle_error(override: str, reason: str) -> InputError:
 
 
 def _declared_rules(node: Mapping[str, Any]) -> Iterator[IdleRule]:
-    """Yield the ``idle_rules`` of every ``_target_`` in a config node, outer nodes first."""
+    """Yield the ``idle_rules`` of every ``_target_`` in a config node, outer nodes first.
+
+    Each rule says when some of that class's settings have no effect.
+    """
     yield from getattr(_resolve_target(node.get("_target_")), "idle_rules", ())
     for child in node.values():
         if isinstance(child, dict):
@@ -188,7 +203,10 @@ def _declared_rules(node: Mapping[str, Any]) -> Iterator[IdleRule]:
 
 
 def _resolve_target(target: Any) -> Any:
-    """Return the object that a ``_target_`` names (for a public model, its ``torch_class``), or None."""
+    """Import and return the object that a ``_target_`` names, or None if that fails.
+
+    For a Lightning wrapper such as ``hsinet.models.PLS``, return the torch model's class that it wraps.
+    """
     if not isinstance(target, str):
         return None
     try:  # only hsinet's classes are cached, since a user may redefine a class

@@ -59,16 +59,23 @@ class Kinds:
         return replace(self, trusted=tuple(found))
 
     def stored(self, config: Any) -> Any:
-        """Convert a config to stored settings, with a kind in place of each ``_target_``. Kinds stay unchanged."""
+        """Convert a config to the form in which files store it.
+
+        Each ``_target_`` is replaced by the class's kind (its stable name, such as ``pls``). A node that already has a
+        kind stays unchanged.
+        """
         return replace_targets_by_kinds(config, self._kinds_by_path)
 
     @cached_property
     def _kinds_by_path(self) -> dict[str, str]:
-        """The kind for each import path, both today's and those that version 1 files hold."""
+        """The kind (a stable name, such as ``pls``) for each import path, of today and of version 1 files."""
         return VERSION_1_KINDS | {self.path(kind): kind for kind in self.classes}
 
     def config(self, stored: Any, source: object) -> Any:
-        """Convert stored settings to a config that is safe to build. ``source`` names their file in errors."""
+        """Convert a file's stored settings to a config that is safe to build.
+
+        Raise InputError if the settings could run unknown code. ``source`` names the file in that error.
+        """
         if "${" in repr(stored):  # OmegaConf would evaluate it
             raise InputError(
                 f"{source} has a setting with ${{...}} in it, which could run code, so it was not opened."
@@ -76,23 +83,27 @@ class Kinds:
         return map_settings(stored, lambda settings: self._with_target(settings, source))
 
     def path(self, kind: str) -> str:
-        """Return the import path (``_target_``) of a kind's class."""
+        """Return the import path (``_target_``) of the class with this kind (a stable name, such as ``pls``)."""
         return _import_path(self.classes[kind])
 
     def class_of(self, kind: str) -> Any:
-        """Import and return a kind's class."""
+        """Import and return the class with this kind (a stable name, such as ``pls``)."""
         return locate(self.path(kind))
 
     def kind_of(self, known: type) -> str | None:
-        """Return the kind of one of hsinet's own classes, or None for any other class."""
+        """Return the kind (a stable name, such as ``pls``) of one of hsinet's classes, or None for any other."""
         return self.kind_at(_import_path(known))
 
     def kind_at(self, path: str) -> str | None:
-        """Return the kind of the class with this import path, or None if it is not one of hsinet's."""
+        """Return the kind (a stable name, such as ``pls``) for an import path, or None if it is not hsinet's."""
         return self._kinds_by_path.get(path)
 
     def _with_target(self, settings: Settings, source: object) -> Settings:
-        """Return one node of stored settings with a ``_target_`` in place of its kind. Refuse an untrusted class."""
+        """Return one node of stored settings with a ``_target_`` in place of its kind (the class's stable name).
+
+        The kind ``OWN`` marks a user's class. Raise InputError for a class that is neither hsinet's nor in ``trusted``.
+        ``source`` names the file in that error.
+        """
         if "_target_" in settings:
             raise _unknown_class_error(source, settings["_target_"])
         if KIND not in settings:

@@ -47,7 +47,11 @@ class _Commands(TyperGroup):
     """The group of all commands. It checks the arguments before a command runs."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        """Find the command, refuse a flag or setting that is given twice, and handle ``--show-config``."""
+        """Find the command, refuse a flag or setting that is given twice, and handle ``--show-config``.
+
+        A command that has a config file gets the ``--show-config`` flag here. With that flag, the settings are printed
+        and the program exits.
+        """
         name, command, words = super().resolve_command(ctx, args)
         if command is None:
             return name, command, words
@@ -86,7 +90,7 @@ def _refuse_repeated_settings(settings: list[str]) -> None:
         if earlier.setdefault(key, setting) != setting:
             raise InputError(
                 f"{key} is set twice: {earlier[key]} and {setting}. Keep one. "
-                "To try several values, give them to hsinet sweep with commas between them."
+                "To try several values, use hsinet sweep with commas between them, as in model.lr=0.01,0.001."
             )
 
 

@@ -64,7 +64,8 @@ def predict(
     _print_predictions(result, out)
     if result.failures:
         raise InputError(
-            f"{out or 'The result'} lacks the files named above, which could not be read. Correct them and try again."
+            f"The files named above could not be read, so {out or 'the result'} has no rows for them. "
+            "Correct them and try again."
         )
 
 

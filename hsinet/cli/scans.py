@@ -59,6 +59,7 @@ def extract(
         raise InputError("Name at least one scan, or a folder of them.")
     result = hsinet.extract(files, out=out, overrides=overrides, **given)
     print(f"Wrote {first_few(result.maps or [out])}.")
+    # The contact sheet is an overview of the scans with their masks.
     if result.contact_sheet and given["plots"]:
         print(f"Check the plots in {result.contact_sheet}.")
     elif result.contact_sheet:
@@ -66,7 +67,8 @@ def extract(
         print(f"  {command_line('review', out)}")
     if result.failures:
         raise InputError(
-            f"{out} lacks the files named above, which could not be read. Correct them and run the same command again."
+            f"The files named above could not be read, so {out} has no rows for them. "
+            "Correct them and run the same command again."
         )
 
 

@@ -64,6 +64,7 @@ def benchmark(
 
     The report ranks the models, and tests whether their differences could be due to chance.
     """
+    # With --suite there is no TABLE, so the parser has taken the first setting for one.
     if given["suite"] and table and "=" in table:
         overrides = [table, *(overrides or ())]
         table = None

@@ -30,10 +30,8 @@ def blup(
     out = given.pop("out") or new_run_path("blup")
     result = hsinet.blup(table, target, group, overrides=overrides, out=out, **given)
     print_answer([*result.answer(), ""], sep="\n")
-    format_value = result.components[
-        ["target", "h2", "h2_lower", "h2_upper", "reliability", "groups", "trees"]
-    ]
-    print_table(list(format_value), list(format_value.itertuples(index=False)))
+    shown = result.components[["target", "h2", "h2_lower", "h2_upper", "reliability", "groups", "trees"]]
+    print_table(list(shown), list(shown.itertuples(index=False)))
     print("", result.model_in_words, f"Report: {out / 'report.html'}", sep="\n")
 
 

@@ -20,7 +20,10 @@ _FAMILY_SPECTRA = "family_spectra"
 def build_library(
     use: ConfigContext, trial: Trial, config_dir: Path | str | None, note: Note
 ) -> tuple[Library, list[ConfigContext]]:
-    """Build the base learners and comparators that the config of ``select`` lists.
+    """Build the models that the config of ``select`` lists: its base learners and its comparators.
+
+    The base learners' predictions are combined into one. Comparators are models that this combination is compared with.
+    The anchor, a PLS model, is always among both.
 
     Names with identical settings share one learner. A learner whose preprocessing does not fit the trial's bands is
     left out, with a ``note``.
@@ -42,7 +45,8 @@ def build_library(
         if not jobs:
             if name == ANCHOR:
                 raise InputError(
-                    f"learners.{ANCHOR}.tissues cannot be pooled_only: no trait was measured in two tissues. Use own."
+                    f"learners.{ANCHOR}.tissues cannot be pooled_only: no trait was measured in two tissues. "
+                    f"Set learners.{ANCHOR}.tissues=own."
                 )
             continue
         if model.get("joint") and len(trial.traits) == 1:
@@ -67,7 +71,10 @@ def build_library(
 
 
 def _learner_model(learner_config: Config) -> FitSettings | FamilySpectra:
-    """Return what a base learner fits: the family-spectra model, or the fit settings of any other model."""
+    """Return what a base learner fits: the family-spectra model, or the fit settings of any other model.
+
+    A base learner is one of the models whose predictions ``select`` combines.
+    """
     model = learner_config["model"]
     if model["name"] == _FAMILY_SPECTRA:
         return FamilySpectra(model["components"], model["ridge"])
@@ -80,7 +87,11 @@ def _learner_model(learner_config: Config) -> FitSettings | FamilySpectra:
 
 
 def _pinned_settings(entry: Mapping[str, Any], config: Config) -> set[str]:
-    """Return the keys that a base learner's ``entry`` sets itself, and so does not take from the anchor model."""
+    """Return the keys of the main ``model`` and ``preprocess`` settings that do not reach one base learner.
+
+    A base learner is one of the models that ``select`` combines, and ``entry`` is its section under ``learners``. A PLS
+    learner takes the main settings, except those that its entry sets. Any other model takes none of them.
+    """
     pinned = {"model": entry.get("settings") or {}, "preprocess": entry.get("preprocess") or {}}
     if entry.get("model", "pls") != "pls":
         pinned = {part: config[part] for part in pinned}
@@ -88,13 +99,14 @@ def _pinned_settings(entry: Mapping[str, Any], config: Config) -> set[str]:
 
 
 def _learner_config(name: str, entry: Any, config: Config, config_dir: Path | str | None) -> Config:
-    """Return a base learner's ``model``, ``preprocess`` and ``trainer`` sections.
+    """Return the ``model``, ``preprocess`` and ``trainer`` sections of one of the models that ``select`` combines.
 
-    They are the anchor's, or the defaults of the model that ``entry`` names, with the changes in ``entry`` applied.
+    A PLS model starts from the main settings in ``config``, and any other model from its own defaults. The changes in
+    ``entry``, which is the model's section under ``learners``, are then applied.
     """
     keys = ("model", "settings", "preprocess", "tissues")
     if not isinstance(entry, Mapping) or not set(entry) <= set(keys):
-        raise InputError(f"learners.{name} may hold only {', '.join(keys)}.")
+        raise InputError(f"learners.{name} may have only the keys {', '.join(keys)}.")
     base = config
     model = entry.get("model", "pls")
     if model == _FAMILY_SPECTRA:

@@ -134,14 +134,14 @@ def parse_overrides(overrides: Sequence[str] | None) -> list[tuple[str, Any]]:
 
 
 def refuse_idle(overrides: Sequence[str] | None, uses: Sequence[ConfigContext]) -> None:
-    """Raise InputError for the first of the user's overrides that has no effect in any of the ``uses``."""
+    """Raise InputError for the first override that has no effect in any of the ``uses`` (the configs to run)."""
     refuse_idle_settings([(key, format_value(value)) for key, value in parse_overrides(overrides)], uses)
 
 
 def unread_keys(command: str, overrides: Sequence[str] | None, config_dir: Path | str | None) -> list[str]:
     """Return the overrides' keys that Hydra accepts but the command never reads.
 
-    Such a key was invented with a ``+``, or is one that an experiment's file holds for another command.
+    Such a key was added with a ``+``, or comes from an ``experiment=`` file that also serves other commands.
     """
     if not any(line.startswith(("+", "experiment")) for line in as_list(overrides)):
         return []
@@ -213,7 +213,10 @@ def resolve_interpolations(config: Config) -> Config:
 def _config_of_chosen_files(
     command: str, overrides: Sequence[str] | None, config_dir: Path | str | None
 ) -> Config:
-    """Return the config with only the overrides that choose files, limited to the command's own sections."""
+    """Return the config that results from only those overrides which choose a config file, such as ``model=pls``.
+
+    Sections that the command does not have by default are left out.
+    """
     sections = set(compose_unresolved(command, (), config_dir))
     if "task" in sections:  # train's logger is null by default, and so absent
         sections.add("logger")
@@ -229,7 +232,10 @@ def _config_of_chosen_files(
 
 
 def _models_with_setting(setting: str) -> list[str]:
-    """Return the names of the models that have a setting, the simplest first (no module, then short names)."""
+    """Return the names of the models that have a setting, for a hint in a message.
+
+    Models without a ``module`` setting come first, and then shorter names come first.
+    """
     models = {name: _compose_packaged("train", (f"model={name}",))["model"] for name in file_options("model")}
     having = [name for name, model in models.items() if setting in model]
     return sorted(having, key=lambda name: ("module" in models[name], len(name)))

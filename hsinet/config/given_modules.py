@@ -48,7 +48,7 @@ def add_model_override(
     line = f"model={','.join(names)}"
     conflicts = [other for other in lines if other.startswith("model=") and other != line]
     if conflicts:
-        raise InputError(f"The model is {names[0]!r}, but overrides holds {conflicts[-1]}. Keep one.")
+        raise InputError(f"The model is {names[0]!r}, but overrides has {conflicts[-1]}. Keep one.")
     return [line, *(other for other in lines if other != line)]
 
 
@@ -64,6 +64,7 @@ def _register(model: Any, taken: Collection[str]) -> str:
         name = f"{stem}_{number}"
     defaults = {}
     with suppress(ValueError):  # compiled code has no signature
+        # The first two parameters are the numbers of bands and outputs, which hsinet supplies.
         parameters = list(inspect.signature(factory).parameters.values())[2:]
         defaults = {
             parameter.name: parameter.default

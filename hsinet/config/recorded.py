@@ -38,7 +38,7 @@ class RecordedRun:
 
     @classmethod
     def read(cls, run: Path | str) -> "RecordedRun":
-        """Read a run folder's record. Raise InputError if there is none, or if a newer hsinet wrote it."""
+        """Read a run's ``provenance.json``. Raise InputError if it is missing, or if a newer hsinet wrote it."""
         provenance = read_provenance(Path(run))
         if provenance is None:
             raise InputError(f"{run} is not a run folder: it has no {PROVENANCE} that hsinet wrote.")
@@ -57,7 +57,7 @@ class RecordedRun:
 
     @property
     def call(self) -> Mapping[str, Any]:
-        """The recorded call, as :meth:`hsinet.runs.call.Call.describe` gave it. Empty for a run of 0.1 or 0.2."""
+        """The stored arguments and input files of the run's command. Empty for a run of hsinet 0.1 or 0.2."""
         return self.provenance.get("call", {})
 
     def config(self) -> Config:
@@ -90,7 +90,10 @@ class RecordedRun:
         return self.provenance.get("inputs", {}) | self.call.get("other_inputs", {})
 
     def locate(self, name: str) -> Path:
-        """Return the present path of the run's input ``name``. A relative path stays relative, as reports show it."""
+        """Return the present path of the run's input file ``name``. Raise InputError if it is not found.
+
+        A relative path stays relative, because reports show it.
+        """
         found = possible_input_paths(name, self.folder, self.call)
         if not found:
             raise InputError(
@@ -111,7 +114,10 @@ class RecordedRun:
         return self.locate(value) if isinstance(value, str) else value
 
     def _require_given(self, recorded: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-        """Raise InputError unless the user has given again the run's config folder and its in-memory arguments."""
+        """Raise InputError unless the user has ``given`` again the arguments that cannot come from the run folder.
+
+        These are the config folder, and any argument that was a Python object, such as a DataFrame.
+        """
         if recorded.get("config_dir") and "config_dir" not in given:
             raise InputError(
                 f"{self.folder} was made with --config-dir {recorded['config_dir']}. For safety, rerun loads no "
@@ -119,16 +125,17 @@ class RecordedRun:
             )
         for name in self.call.get("in_memory", ()):
             if name not in given:
-                cure = f"Give it again in Python: hsinet.rerun(RUN, {name}=...)"
+                advice = f"Give it again in Python: hsinet.rerun(RUN, {name}=...)"
                 raise InputError(
                     f"The {name} of {self.folder} was passed as a Python object, and the folder does not hold it. "
-                    + (f"{cure}, or as a file with --table." if name == "table" else f"{cure}.")
+                    + (f"{advice}, or as a file with --table." if name == "table" else f"{advice}.")
                 )
 
     def _merge_overrides(self, recorded: Sequence[str], typed: Sequence[str]) -> list[str]:
         """Return the recorded overrides that are safe to repeat, followed by the newly ``typed`` ones.
 
-        A typed override replaces a recorded one with the same key.
+        A typed override replaces a recorded one with the same key. A recorded launcher or logger is left out. Raise
+        InputError for a recorded override that could run code.
         """
         replaced = set(map(key_of, typed))
         lines = []
@@ -145,7 +152,7 @@ class RecordedRun:
         if may_name_code(line):
             raise InputError(
                 f"{self.folder} has the setting {line[:200]}, which could run code. rerun does not repeat such "
-                "a setting by itself. If you trust it, type it after the folder's name."
+                "a setting by itself. If you trust it, type it yourself: hsinet rerun RUN KEY=VALUE."
             )
 
     def _relocate_init_from(self, line: str) -> str:
@@ -170,16 +177,19 @@ class RecordedRun:
                 return suite | {"suite": flags["suite"]}
             flags = flags["tables"][0] | suite
         else:
-            recipe = []
+            training_overrides = []
             if self.provenance["format_version"] == 1 and command in ("train", "sweep", "benchmark"):
                 flags["group"] = flags.get("group") or "none"  # 0.1 looked for no group
-                recipe = ["experiment=plain"]  # the way in which 0.1 trained networks
-            flags["overrides"] = _overrides_from_config(command, config, recipe, config_dir)
+                training_overrides = ["experiment=plain"]  # the way in which 0.1 trained networks
+            flags["overrides"] = _overrides_from_config(command, config, training_overrides, config_dir)
         return flags | {"table": files[0] if files else None, "join": files[1:] or None}
 
 
 def _arguments_of_old_suite(config: Config, config_dir: Path | str | None) -> dict[str, Any]:
-    """Return the ``model``, ``overrides`` and ``seeds`` arguments from the ``config.yaml`` of a suite of 0.2."""
+    """Return the ``model``, ``overrides`` and ``seeds`` arguments from the ``config.yaml`` of a suite of 0.2.
+
+    A suite is a benchmark over several tables or seeds, and 0.2 is an earlier release of hsinet.
+    """
     seeds = config["seeds"]
     overrides = [
         *config["overrides"],
@@ -201,20 +211,20 @@ def _old_network_overrides(models: Iterable[str], config_dir: Path | str | None)
 
 
 def _overrides_from_config(
-    command: str, config: Config, recipe: list[str], config_dir: Path | str | None
+    command: str, config: Config, leading: list[str], config_dir: Path | str | None
 ) -> list[str]:
-    """Return the overrides that turn today's defaults into an old run's ``config``. They begin with ``recipe``."""
+    """Return the overrides that turn today's defaults into an old run's ``config``, after the ``leading`` ones."""
     swept = list(config.get("sweep", {}).get("params", ()))
     skipped_keys = ["sweep.params", "benchmark.models", *map(key_of, swept)]
     models = {}
-    if command == "benchmark":  # its model and preprocess sections describe only the winner
+    if command == "benchmark":  # its model and preprocess sections describe only the best model
         models = {name: found["model"] for name, found in config["benchmark"]["models"].items()}
         band_ranges = {key: config["preprocess"][key] for key in ("keep", "drop")}
         config = {key: config[key] for key in config if key not in ("model", "augment")}
         config["preprocess"] = band_ranges
 
     # The overrides that choose config files.
-    choices = list(recipe)
+    choices = list(leading)
     if command in ("train", "sweep") and "model" not in skipped_keys:
         choices.append(f"model={_check_model_name(config['model']['name'], config_dir)}")
     data_class = str(config.get("data", {}).get("_target_")).rpartition(".")[2]
@@ -224,7 +234,7 @@ def _overrides_from_config(
     lines = _differing_overrides(config, compose_settings(command, choices, config_dir))
     for name, model in models.items():
         defaults = compose_settings(
-            "train", [*recipe, f"model={_check_model_name(name, config_dir)}"], config_dir
+            "train", [*leading, f"model={_check_model_name(name, config_dir)}"], config_dir
         )
         lines |= _differing_overrides({"model": model}, defaults)
     if "model" in skipped_keys:

@@ -64,7 +64,7 @@ class ScanFlags:
             maps: Whether the output is a map of pixels, rather than a table.
 
         Returns:
-            The checked settings, and a new record that lists the scans.
+            The checked settings, and a new record (the log of an extraction, which lists its scans and settings).
         """
         overrides = self._overrides_with_implied_roi()
         if self.method and not self.is_roi_chosen and self.method.roi in ROI_KINDS.classes:
@@ -84,7 +84,9 @@ class ScanFlags:
         sources = self._attach_plots(sources, config)
         if self.plot_id is not None:
             if self.plots is None:
-                raise InputError("--plot-id names a field of the polygons. Add --plots, or leave it out.")
+                raise InputError(
+                    "--plot-id names a field of the polygons. Add --plots FILE, or leave out --plot-id."
+                )
             config["roi"]["id_field"] = self.plot_id
         use = _scan_use(config, sources.values(), self.centroids, maps)
         if needs_hydra:
@@ -110,7 +112,11 @@ class ScanFlags:
         return {name: replace(source, mask=plots) for name, source in sources.items()}
 
     def _apply_recorded_settings(self, config: Config, keys: set[str]) -> Config:
-        """Return the config with the saved model's extraction settings, except for the ``keys`` that the user typed."""
+        """Return the config with the saved model's extraction settings, except for the ``keys`` that the user typed.
+
+        The ``roi`` section of ``config`` is changed in place. The model's region of interest (ROI) is not used if the
+        user chose another type of ROI.
+        """
         if self.method is None or not self.method.settings:
             return config
         stored = dict(self.method.settings)
@@ -119,14 +125,14 @@ class ScanFlags:
         if not self.is_roi_chosen or all(composed.get(key) == roi.get(key) for key in (KIND, CLASS)):
             changed = {key.split(".")[1] for key in keys if key.startswith("roi.")}
             if self.centroids is not None:
-                changed |= {"plants"} & config["roi"].keys()  # it describes a file of centroids
-            changed |= {"layer"} & config["roi"].keys()  # it describes a file of plots
+                changed |= {"plants"} & config["roi"].keys()  # this setting describes the user's file
+            changed |= {"layer"} & config["roi"].keys()  # this setting describes the new file of plots
             if self.method.pixels:  # the names are of painted examples, and not of regions
                 changed |= {"names"} & config["roi"].keys()
             kept = ROI_KINDS.with_user_classes(self.config_dir).config(roi, "The model")
             if "_target_" not in kept:
                 raise InputError(
-                    "The model does not record which region of a scan to read. Choose one with roi=."
+                    "The model does not record which region of a scan to read. Choose one, such as roi=whole."
                 )
             config["roi"] = kept | {key: config["roi"][key] for key in changed}
         remembered = stored.keys() & {*PLAIN_SETTINGS, *BAND_SETTINGS} - keys
@@ -164,7 +170,10 @@ def default_config(roi: str | None) -> Config:
 def _scan_use(
     config: Config, sources: Collection[ScanFiles], centroids: File | None, maps: bool = False
 ) -> ConfigContext:
-    """Return the config with the facts about the scans from which the idle rules tell which settings matter."""
+    """Return the config together with facts about the scans, from which rules find settings without an effect.
+
+    ``maps`` says that the output is an image with a value at each pixel, rather than a table.
+    """
     kinds = {(source.kind, source.white is not None) for source in sources}
     present = {kind for kind, _ in kinds}
     facts = {
@@ -172,7 +181,9 @@ def _scan_use(
         "uncalibrated": ("cube", False) in kinds,
         "images": present != {"spectrometer"},
         "spectrometer": "spectrometer" in present,
+        # Whether band_axis applies to any cube, such as a multi-page TIFF.
         "stacks": config["band_axis"] and any(header.band_axis for header in _cube_headers(sources)),
+        # False only if roi.min_ndvi is set, but no cube has the bands for the NDVI.
         "ndvi": config["roi"].get("min_ndvi") is None
         or config["band_wavelengths"]
         or any(None not in INDICES["ndvi"].nearest(header.wavelengths) for header in _cube_headers(sources)),
@@ -195,8 +206,12 @@ def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: 
 
     The model supplies the region, the settings, the centroids and any corrections from the review. The user's
     ``flags`` take precedence. ``maps`` says that each pixel will be predicted.
+
+    Raises:
+        InputError: If ``pixels=`` or ``indices=`` is set, since a prediction uses neither.
     """
     method = _scan_method_of(model, scans, flags, maps)
+    # The model's list of wavelengths is not used if a new cube has wavelengths in its header.
     if method and method.settings.get("band_wavelengths"):
         headers = _cube_headers(find_scans(scans, flags.white, flags.dark, flags.mask)[0].values())
         if any("wavelength" in header.fields and not are_numbered(header.wavelengths) for header in headers):
@@ -227,7 +242,12 @@ def model_extraction(model: Any, scans: Sequence[File], flags: ScanFlags, maps: 
 def _reuse_training_choices(
     extraction: Extraction, record: Record, method: ScanMethod | None, flags: ScanFlags
 ) -> None:
-    """Give an extraction the model's centroids, and the review's corrections for scans that it was trained on."""
+    """Give an ``extraction`` the choices that were made for a model's training scans (``method``), in place.
+
+    These are the cluster centres that separate plants from background, and the user's corrections from ``hsinet
+    review``. A correction is reused only for a scan with the same name and content, and for the same type of region. A
+    note in ``record`` gives the number of reviewed scans that are reused.
+    """
     if extraction.has_centroids:
         if method and method.centroids and flags.centroids is None:
             extraction.use_centroids(method.centroids)
@@ -241,14 +261,14 @@ def _reuse_training_choices(
     count = sum(corrections.is_reviewed for corrections in extraction.remembered.values())
     if count:
         record.notes.append(
-            f"Scans that keep the verdicts and corrections that they had in training: {count:,}."
+            f"Scans that were reviewed for training, and keep the verdicts and corrections of that review: {count:,}."
         )
 
 
 def _scan_method_of(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool) -> ScanMethod | None:
     """Return how to read scans for a model: normally, as its training scans were read.
 
-    A model of heartwood or sapwood that has no such record reads cubes with ``roi=disc``.
+    If a model of heartwood or sapwood stores no such settings, cubes are read with ``roi=disc``.
     """
     method: ScanMethod | None = model.scan_method
     if method and not flags.is_roi_chosen and _takes_whole_scans(model, method, scans, maps):
@@ -263,10 +283,10 @@ def _scan_method_of(model: Any, scans: Sequence[File], flags: ScanFlags, maps: b
 
 
 def _takes_whole_scans(model: Any, method: ScanMethod, scans: Sequence[File], maps: bool) -> bool:
-    """Whether new scans are read whole, although the training scans had masks or polygons.
+    """Whether all pixels of new scans are used, although the model's training scans had masks or plot polygons.
 
-    Painted masks only marked example pixels for training. When the shares of classes are predicted, masks still
-    define the regions if any new scan has one.
+    With ``maps`` (a prediction at each pixel), that is so if the model was trained on plots or on painted example
+    pixels. Without ``maps``, it is so only for a classifier of painted pixels, and only if no new scan has a mask.
     """
     if method.pixels and method.roi == "mask":
         gives_shares = hasattr(model, "parts") and all(part.model.task.classes for part in model.parts)
@@ -301,7 +321,11 @@ def _method_notes(method: ScanMethod | None, roi: str, chosen: bool, maps: bool)
     if method is None or not method.settings:
         unknown = f"The model has no record of how its table was extracted, so scans are read with roi={roi}"
         return (
-            [] if chosen else [f"{unknown} and the default settings. Add any other settings that you used."]
+            []
+            if chosen
+            else [
+                f"{unknown} and the default settings. If you gave extract other settings, give them here too."
+            ]
         )
     if roi == method.roi:
         own = method.settings["roi"].get(CLASS)
@@ -312,7 +336,10 @@ def _method_notes(method: ScanMethod | None, roi: str, chosen: bool, maps: bool)
 
 
 def _pattern_fits(pattern: str, record: Record) -> bool:
-    """Whether the training table's ``--id-pattern`` matches the name of every scan in the record."""
+    """Whether the training table's ``--id-pattern`` matches the file name of every scan that ``record`` lists.
+
+    An invalid pattern gives False, and adds a note to ``record``.
+    """
     try:
         return all(
             IdPattern(pattern).parts(Path(source.file)) is not None for source in record.sources.values()

@@ -108,7 +108,7 @@ class Space:
         return SweepSettings.from_config(self.base, self.seeds)
 
     def as_release(self, release: str) -> "Space":
-        """Return a copy that has the defaults of release ``0.1`` or ``0.2``, to resume a search of that release."""
+        """Return a copy with the defaults of hsinet ``0.1`` or ``0.2``, to resume a search begun by that release."""
         # A plain Space for 0.1, whose benchmarks offered no choice of treatments.
         earlier = Space(self.command, [], self.config_dir) if release == "0.1" else copy.copy(self)
         vars(earlier).update(
@@ -121,7 +121,7 @@ class Space:
         return group_options(group, self.config_dir)
 
     def check(self, models: Sequence[Choice]) -> None:
-        """Raise InputError for a typed setting that none of these models has."""
+        """Raise InputError if the user typed a setting that none of these models has."""
         used = {axis.key for model in models for axis in self._applicable_dimensions(model)}
         chosen = (self._hydra_overrides + ([f"model={model}"] if model else []) for model in models)
         unknown = set.intersection(
@@ -143,12 +143,12 @@ class Space:
     ) -> dict[str, InputError]:
         """Return, by key, the error for each typed setting that has no effect on any trial of these models.
 
-        From now on, a model is also not swept over the settings that have no effect on it.
+        This also changes the space: a model is no longer swept over the settings that have no effect on it.
 
         Args:
             models: The models that will be fitted.
-            facts: The command's flags, for the idle rules.
-            tasks: The samples of each task.
+            facts: The command's flags, on which a setting's effect may depend.
+            tasks: The data of each task (the targets that one model predicts).
         """
         refusals = {}
         swept = [axis for model in models for axis in self.dimensions(model)]
@@ -172,7 +172,10 @@ class Space:
         return refusals
 
     def effective(self, model: Choice, point: Point) -> tuple[Point, Config]:
-        """Return a point without its idle values (such as a window without a derivative), and its config."""
+        """Return a point (a value for each swept key) without the values that have no effect, and its config.
+
+        For example, a filter's window has no effect without a derivative.
+        """
         use = self._use(model, point)
         kept = {key: value for key, value in point.items() if not use.idle_reason(key, "null", strict=True)}
         return kept, use.config if len(kept) == len(point) else self.config(model, kept)
@@ -203,7 +206,7 @@ class Space:
         } | point
         groups = {key: values.pop(key) for key in list(values) if "." not in key and self.options(key)}
         template, final, interpolated = self._compose_files(model, groups)
-        # Resolving is slow too, so it is done again only if a ${...} depends on one of these values.
+        # Resolving is slow, so it is done again only if a ${...} depends on one of these values.
         needs_resolving = "${" in repr(values) or any(
             name.startswith((".", key)) or key.startswith(name) for name in interpolated for key in values
         )
@@ -221,7 +224,11 @@ class Space:
         return resolve_interpolations(config) if needs_resolving else config
 
     def _idle_reason(self, models: Sequence[Choice], key: str, value: Any, strict: bool = True) -> str:
-        """Return why a setting has no effect on any trial of these models, or an empty string if it has one."""
+        """Return why a setting has no effect on any trial of these models, or an empty string if it has one.
+
+        For an interval or a range, only its two ends are tried. ``strict`` is as in
+        :meth:`hsinet.idle.ConfigContext.idle_reason`.
+        """
         reason = ""
         for model in models:
             swept = self.dimensions(model)
@@ -233,7 +240,7 @@ class Space:
         return reason
 
     def _use(self, model: Choice, point: Point) -> ConfigContext:
-        """Return the context in which the idle rules judge one trial."""
+        """Return one trial's config with the command's flags and data, to check which settings have an effect."""
         facts = self._facts | ({"swept": True} if point else {})
         return ConfigContext(self.command, self.config(model, point), facts, self._tasks, _IDLE_RULES)
 
@@ -255,7 +262,7 @@ class Space:
         return self._compose_files(model, {})[1]
 
     def _compose_files(self, model: Choice, groups: Mapping[str, Any]) -> tuple[Config, Config, set[str]]:
-        """Compose and cache the config for a model and the files chosen in other ``groups``.
+        """Compose and cache the config for a model. ``groups`` chooses other config files, as ``preprocess=snv`` does.
 
         Returns:
             The unresolved config, the resolved config, and the keys that its interpolations refer to.
@@ -291,7 +298,10 @@ def _with_defaults_of_0_2(network: Config) -> Config:
 
 
 def _check_sweepable(axis: Dimension) -> Dimension:
-    """Return the dimension. Raise InputError if its setting must be the same in all trials."""
+    """Return the dimension. Raise InputError if its setting must be the same in all trials.
+
+    A dimension is one setting with the values that a sweep may try for it.
+    """
     if axis.key.partition(".")[0] in _UNSWEEPABLE_SECTIONS:
         raise InputError(
             f"{axis.key} cannot be swept: all settings are compared on the same data and folds. "
@@ -307,7 +317,10 @@ def _check_sweepable(axis: Dimension) -> Dimension:
 
 
 def _has_setting(config: Any, axis: Dimension, interpolated: set[str]) -> bool:
-    """Whether a config has the dimension's key or, for a key added with ``+``, would read it."""
+    """Whether a config has the dimension's key or, for a key added with ``+``, would read it.
+
+    ``axis`` is one typed setting with its values. ``interpolated`` lists the keys that a ``${...}`` refers to.
+    """
     if axis.added:
         return is_key_read(config, axis.key, interpolated)
     for name in axis.key.split("."):
@@ -326,13 +339,16 @@ def model_names(space: Space, given: str | Sequence[str], reference: str | None)
         if name not in known:
             raise InputError(f"There is no model {name!r}. {suggest_choice(name, known)}")
     if not names:
-        raise InputError("Name the models to compare with --model.")
+        raise InputError("Name the models to compare with --model, as in --model mlp.")
     space.check(names)
     return names
 
 
 def suitable_models(space: Space, names: Sequence[str], study: Study) -> list[str]:
-    """Return those of the named models that can be fitted to the study, and note why each other is left out."""
+    """Return the named models that can be fitted to the study's bands and targets.
+
+    For each other model, a note on the study's table says why it is left out.
+    """
     reasons = {name: _unsuitable_reason(space, name, study) for name in names}
     for name in filter(reasons.get, names):
         study.table.note(f"{name} is left out. {reasons[name]}")
@@ -362,7 +378,11 @@ class BenchmarkSpace(Space):
     def idle(
         self, models: Sequence[Choice], facts: Mapping[str, Any], tasks: Sequence[Samples]
     ) -> dict[str, InputError]:
-        """Return the errors for idle settings, as :meth:`Space.idle` does. Also drop treatments that cannot be used."""
+        """Return, by key, the error for each typed setting that has no effect on any trial of these models.
+
+        This also removes from the space each default treatment (preprocessing) that needs more bands than the table
+        has.
+        """
         if "benchmark.inputs" not in self._typed_keys:  # the table may have too few bands for a default
             for name, treatment in list(self._offered_treatments.items())[1:]:
                 if Setting.from_config({}, super().config("pls", treatment | {_SCATTER: None}), tasks).fault:
@@ -377,11 +397,16 @@ class BenchmarkSpace(Space):
             )
         if not any(axis.key != INPUTS for model in models for axis in self.dimensions(model)):
             for key in self._typed_keys & {"sweep.search", "sweep.trials"}:
-                refusals[key] = idle_error(key, "when nothing is swept. Give a setting several values.")
+                refusals[key] = idle_error(
+                    key, "when nothing is swept. Give a setting several values, as in model.lr=0.01,0.001."
+                )
         return refusals
 
     def dimensions(self, model: Choice) -> list[Dimension]:
-        """Return the settings that are swept for this model, led by ``inputs`` if it has several treatments."""
+        """Return the settings that are swept for this model.
+
+        If the model may choose among several treatments (preprocessings), that choice comes first, as ``inputs``.
+        """
         swept = super().dimensions(model)
         names = list(self._treatments(model))
         if len(names) < 2:
@@ -389,7 +414,10 @@ class BenchmarkSpace(Space):
         return [Dimension(f"{INPUTS}={','.join(names)}", INPUTS, names), *swept]
 
     def config(self, model: Choice, point: Point) -> Config:
-        """Return the resolved config at a point, with the treatment that its ``inputs`` names (or the first)."""
+        """Return the resolved config of one model at one point: a value for each swept key.
+
+        The point's ``inputs`` names the treatment (preprocessing). Without it, the model's first treatment is used.
+        """
         point = dict(point)
         treatments = self._treatments(model)
         treatment = treatments[point.pop(INPUTS, next(iter(treatments)))] if treatments else {}
@@ -415,12 +443,12 @@ class BenchmarkSpace(Space):
         return treatments
 
     def _chooses_treatments(self, model: Choice) -> bool:
-        """Whether the model itself chooses among treatments, as ``auto`` does."""
+        """Whether the model itself chooses how to preprocess the spectra, as ``model=auto`` does."""
         return _has_own_views(self._template(model))
 
     @cached_property
     def _is_treatment_fixed(self) -> bool:
-        """Whether the user or an experiment has set one treatment for all models."""
+        """Whether ``preprocess=`` or an ``experiment=`` file has set one preprocessing for all models."""
         if "experiment" not in self._typed_keys or "preprocess" in self._typed_keys:
             return "preprocess" in self._typed_keys
         chosen = self._template("pls")["preprocess"]
@@ -432,7 +460,10 @@ class BenchmarkSpace(Space):
 
     @cached_property
     def _offered_treatments(self) -> dict[str, Point]:
-        """The settings of each distinct treatment in ``benchmark.inputs``, by file name, without the typed keys."""
+        """The settings of each distinct treatment (preprocessing) in ``benchmark.inputs``, by file name.
+
+        Settings that the user typed are left out, so that the typed values apply to every treatment.
+        """
         if self._is_treatment_fixed:
             return {}
         names = self.base["benchmark"]["inputs"] or []
@@ -460,7 +491,7 @@ def summarise_names(names: Sequence[str]) -> str:
 
 
 def treatment_name(config: Config) -> str:
-    """Describe a config's treatment of the spectra in words, such as ``SNV + 1st derivative``."""
+    """Describe a config's preprocessing of the spectra in words, such as ``SNV + 1st derivative``."""
     section = config["preprocess"]
     steps = []
     scatter = section.get("scatter")
@@ -478,7 +509,7 @@ def treatment_name(config: Config) -> str:
 
 
 def _has_own_views(config: Config) -> bool:
-    """Whether the config's model tries several treatments of the spectra by itself, as ``auto`` does."""
+    """Whether the config's model tries several preprocessings (views) of the spectra by itself, as ``auto`` does."""
     return getattr(locate(config["model"]["_target_"]), "chooses_treatments", False)
 
 

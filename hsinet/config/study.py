@@ -24,7 +24,8 @@ from hsinet.preprocessing.pipeline import Preprocess
 class StudyInput:
     """A table, and the flags that say what to predict and what to hold out: see :func:`hsinet.train`.
 
-    Each field is an argument of the data module and a fact for the idle rules, and is recorded with the run.
+    Each field is an argument of the data module, and is recorded with the run. The fields also help to decide which
+    settings have no effect.
     """
 
     table: TableInput
@@ -44,7 +45,7 @@ class StudyInput:
         return {key: value for key, value in self.flags.items() if key != "table"} | self.table.flags
 
     def read(self, config: Config, tried: Iterable[Config] = ()) -> Study:
-        """Read the table through the config's data module, and return the study with its tasks and folds.
+        """Read the table through the config's data module, and return the study: its spectra, targets and folds.
 
         Only the bands that one of the ``tried`` configs uses are checked for errors. The default is ``config`` alone.
         """

@@ -74,7 +74,9 @@ def suite_plan(
     seeds: int | None,
     config_dir: Path | str | None,
 ) -> Plan:
-    """Return the complete plan of a suite. What the user typed takes precedence over the file.
+    """Return the tables, models, settings and seeds of a suite: a benchmark over several tables or seeds.
+
+    What the user typed takes precedence over the suite file.
 
     Args:
         file: The suite file. With None, the suite has only the table in ``given``.
@@ -95,7 +97,8 @@ def suite_plan(
     lines.pop("model", None)
     if "logger" in lines:
         raise InputError(
-            "A suite keeps no learning curves. Leave out logger=, or run one table without --seeds."
+            "A benchmark with --suite or --seeds keeps no learning curves. "
+            "Leave out logger=, or run one table without --seeds."
         )
     space = BenchmarkSpace(list(lines.values()), config_dir)
     if space.seeds and seeds is not None:
@@ -142,7 +145,10 @@ def error_prefix(place: object) -> Iterator[None]:
 
 
 def read_plan(file: Path) -> Plan:
-    """Read and check a suite file. Paths in it are relative to the file, or to its ``folder`` key."""
+    """Read and check a suite file: a YAML file that lists the tables, models and seeds of a benchmark.
+
+    Paths in the file are relative to the file, or to its ``folder`` key.
+    """
     if not file.is_file():
         raise InputError(f"There is no suite file {file}.")
     with error_prefix(file):
@@ -171,7 +177,7 @@ def read_plan(file: Path) -> Plan:
 
 
 def _parse_table(name: str, entry: Any, folder: Path) -> SuiteTable:
-    """Parse one entry under ``tables`` in a suite file. Its paths are relative to ``folder``."""
+    """Parse one entry under ``tables`` in a benchmark's suite file. Its paths are relative to ``folder``."""
     entry = _check_keys(entry, _TABLE_KEYS, needed=["table", "target"])
     file, *sheets = (
         folder / Path(path).expanduser()
@@ -192,7 +198,7 @@ def _parse_table(name: str, entry: Any, folder: Path) -> SuiteTable:
 
 
 def _parse_model(name: str, entry: Any) -> SuiteModel:
-    """Parse one entry under ``models`` in a suite file: a model's name, or a mapping with its settings."""
+    """Parse one entry under ``models`` in a benchmark's suite file: a name, or a mapping with settings."""
     if isinstance(entry, str):
         entry = {"model": entry}
     entry = _check_keys(entry, ("name", "model", "overrides"))
@@ -204,7 +210,7 @@ def _parse_model(name: str, entry: Any) -> SuiteModel:
 
 
 def _parse_published(figure: Any) -> Published:
-    """Parse a ``published`` entry of a suite file, which has a score and a citation."""
+    """Parse a ``published`` entry of a benchmark's suite file: a score from the literature, and its citation."""
     figure = _check_keys(figure, ("score", "citation"), needed=["score", "citation"])
     try:
         score = float(str(figure["score"]))
@@ -219,7 +225,7 @@ def _parse_overrides(entry: Mapping[str, Any], allowed: tuple[str, ...]) -> list
     for line in lines:
         if "=" not in line:
             raise InputError(
-                f"{line!r} is not a setting: write key=value, in quotes if it holds a comma or a bracket."
+                f"{line!r} is not a setting: write key=value, in quotes if it has a comma or a bracket."
             )
         if may_name_code(line):
             raise InputError(
@@ -304,7 +310,7 @@ def merge_overrides(*layers: Sequence[str]) -> dict[str, str]:
 
 
 def _refuse_table_flags(given: StudyInput, file: Path | str) -> None:
-    """Raise InputError if a table or a table's flag is typed beside ``--suite``, whose file holds them."""
+    """Raise InputError if a table or a table's flag is typed with ``--suite``, since the suite file gives them."""
     if given.table.table is not None:
         raise InputError(f"With --suite, the tables are named in {file}. Leave out the TABLE.")
     for flag, value in (given.flags | vars(given.table)).items():

@@ -11,9 +11,8 @@ from hsinet.evaluation.held_out import HeldOut
 from hsinet.evaluation.resampling import benjamini_hochberg, bootstrap_interval, sign_flip_test
 from hsinet.evaluation.study import Samples
 
-SIGNIFICANCE_LEVEL = (
-    0.05  # a difference is significant if its p value, or its adjusted p value, is below this
-)
+# A difference is significant if its p value, or its adjusted p value, is below this.
+SIGNIFICANCE_LEVEL = 0.05
 
 
 def judge_loss_reduction(gains: np.ndarray) -> str:
@@ -132,7 +131,9 @@ def _pair_verdict(rank: int, other_rank: int, q: float, vs_baseline: Sequence[st
     return "better" if rank < other_rank else "worse"
 
 
-BUNDLES = 40  # a sweep sums each fit's errors over this many sets of whole groups, to keep its journal small
+BUNDLES = (
+    40  # a sweep sums each fit's errors over this many sets of whole groups, to keep its saved fits small
+)
 _TIE = 0.01  # a setting whose loss is less than 1% above the best loss is never called worse
 # Folds share training rows, so a difference between settings varies more than the variation between groups suggests.
 # Its variance is multiplied by this factor. Without it, benchmarks/studies/sweep_ties.py calls 10% of true ties worse.
@@ -143,9 +144,9 @@ def bundled_losses(samples: Samples, predicted: np.ndarray, scored: np.ndarray) 
     """Sum the errors of one fit within bundles. A bundle is a set of whole groups, and is the same in every fit.
 
     Args:
-        samples: The task's data.
+        samples: The target values and the groups of all rows.
         predicted: (rows, outputs) the fit's predictions.
-        scored: (rows,) a mask of the rows whose errors count.
+        scored: (rows,) a mask of the rows whose errors are summed.
 
     Returns:
         (2, bundles). The first row holds the squared errors, divided by each target's total sum of squares and

@@ -103,6 +103,7 @@ def held_out_distances(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
             _OUTLIER_FACTOR * np.quantile(statistics, _OUTLIER_QUANTILE, axis=1, keepdims=True) + 1e-9
         )
         distances[:, order] = np.vstack([statistics, statistics.max(0)])
+        # Only scans within half of the limits are used to fit the next PCA.
         is_inlier = statistics.max(0) < 0.5
         if is_inlier.all():
             break
@@ -110,7 +111,7 @@ def held_out_distances(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _mean_and_std(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each band's mean and SD. The SD has a floor, so that a change in a constant band still counts."""
+    """Return each band's mean and SD. The SD has a floor, so that a constant band can be autoscaled too."""
     mean = x.mean(0)
     std = np.sqrt(sum(np.square(chunk - mean).sum(0) for chunk in _row_chunks(x)) / len(x))
     return mean, np.maximum(std, 1e-2 * std.mean() + 1e-300)
@@ -122,7 +123,10 @@ def _row_chunks(rows: np.ndarray) -> list[np.ndarray]:
 
 
 def _component_count(shape: tuple[int, ...]) -> int:
-    """Choose the number of principal components for spectra of ``shape`` (rows, bands)."""
+    """Choose the number of principal components for spectra of ``shape`` (rows, bands).
+
+    It is at least 1, and otherwise at most ``_MAX_COMPONENTS``, a sixth of the rows and half of the bands.
+    """
     return max(1, min(_MAX_COMPONENTS, shape[0] // 6, shape[1] // 2))
 
 

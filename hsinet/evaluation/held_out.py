@@ -66,6 +66,7 @@ class HeldOut:
 
     def take(self, entries: np.ndarray) -> "HeldOut":
         """Return the entries at the given positions."""
+        # All fields after `target` and `classes` are arrays with one value per entry.
         arrays = {field.name: getattr(self, field.name)[entries] for field in fields(self)[2:]}
         return replace(self, **arrays)
 

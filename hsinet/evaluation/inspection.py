@@ -66,7 +66,10 @@ class SpectraSummary:
         return max(0.0, 1 - within / (counts.sum() - len(counts)) / max(total_variance, 1e-300))
 
     def copies(self) -> list[tuple[int, int]]:
-        """Find duplicate spectra among the ordinary scans. Returns pairs of (row, first row with that spectrum)."""
+        """Find duplicate spectra among the scans that have no data error and are not outliers.
+
+        Returns pairs of (row, first row with that spectrum).
+        """
         if len(self.bands) < MIN_SPECTRUM_BANDS:  # a few bands can be equal by chance
             return []
         rows = np.flatnonzero(self.ordinary)
@@ -94,6 +97,7 @@ def summarise_spectra(
     """
     missing = ~np.isfinite(spectra)
     scanned = ~missing.all(1)
+    # Keep a band if at most one scan, or at most _MAX_MISSING_SHARE of the scans, lacks it.
     kept = missing.sum(0) - np.count_nonzero(~scanned) <= max(1, _MAX_MISSING_SHARE * scanned.sum())
     kept |= not kept.any()  # if every band would be dropped, keep them all
     dropped_bands = bands[~kept].headers

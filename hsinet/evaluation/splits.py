@@ -33,7 +33,7 @@ class Member:
     settings: Mapping[str, Any] = field(default_factory=dict)  # only those that differ within the pack
 
     def inner_folds(self, groups: np.ndarray, folds: int, classes: np.ndarray | None = None) -> np.ndarray:
-        """Split this member's training rows into inner folds. Returns each row's fold, and -1 for other rows.
+        """Split this fit's training rows into inner folds. Returns each row's fold, and -1 for other rows.
 
         ``groups`` and ``classes`` (rows,) are codes. The classes of held-out rows do not affect the split.
         """
@@ -56,8 +56,8 @@ def assign_folds(
         groups: (rows,) group codes.
         folds: The number of folds. With fewer groups than folds, the last folds stay empty.
         seed: The seed of the shuffle.
-        classes: (rows,) class codes, or -1 for none. A group with several classes counts for the class of which it
-            holds the largest share, so that rare classes are spread over the folds.
+        classes: (rows,) class codes, or -1 for none. A group with several classes is sorted under the class of which
+            it has the largest share, so that rare classes are spread over the folds.
         rows: (rows,) a mask of the rows to assign. The other rows get fold -1.
         within: (rows,) an outer partition, whose folds are assigned one after another. Each outer fold is then cut into
             the same pieces whichever fold is held out, and PLS computes each piece's cross-products once.
@@ -140,7 +140,7 @@ class Splitter:
     def members(
         self, groups: np.ndarray, seed: int, classes: np.ndarray | None = None, own: np.ndarray | None = None
     ) -> list[Member]:
-        """Return the outer folds, as one :class:`Member` for each repeat and held-out fold.
+        """Return the outer folds: a :class:`Member` (a training mask and a seed) for each repeat and held-out fold.
 
         Args:
             groups: (rows,) group codes.
@@ -179,7 +179,10 @@ class Splitter:
 
 
 def refit_member(members: list[Member]) -> Member:
-    """Return the member that trains on all rows. It takes its seed and partition from the last of the folds."""
+    """Return the member (a training mask and a seed) for the final fit on all rows.
+
+    It takes its seed and its partition into folds from the last of the cross-validation's ``members``.
+    """
     return Member(np.ones_like(members[-1].train), members[-1].seed, members[-1].outer, fold=-1)
 
 
@@ -218,7 +221,11 @@ class Nesting:
     evidence_of: list[int] = field(default_factory=list)
 
     def add_member(self, outer: Member, train: np.ndarray, sides: np.ndarray) -> int:
-        """Add an inner fit with the seed and repeat of the ``outer`` fold, and return its position."""
+        """Add an inner fit with the seed and repeat of the ``outer`` fold, and return its position.
+
+        ``train`` (rows,) marks its training rows. ``sides`` (rows,) is 0 or 1 for its two sets of held-out rows, and -1
+        for a row that is not scored.
+        """
         self.members.append(Member(train, outer.seed, outer.outer, outer.repeat, len(self.members)))
         self.sides.append(sides.astype(np.int8))
         return len(self.members) - 1
@@ -280,9 +287,11 @@ def sum_errors(y: np.ndarray, predicted: np.ndarray, sides: np.ndarray, classes:
 
 
 def _add_ring(nesting: Nesting, folds: Sequence[Member], validating: int) -> None:
-    """Add the inner fits of one repeat, each of which leaves out a pair of outer folds.
+    """Add to ``nesting`` the inner fits of one repeat. Each fit leaves out a pair of outer folds.
 
-    The folds are arranged in a ring, and each fold is paired with its ``validating`` nearest neighbours.
+    The folds are arranged in a ring, and each fold is paired with its ``validating`` nearest neighbours. An outer
+    fold's settings are chosen by the errors on those neighbours (its *evidence*), which are listed as pairs of the
+    fit's number and the neighbour's position in the pair.
     """
     ring_size = min(len(folds), _MAX_RING_FOLDS)
     ring_position = np.zeros(len(folds[0].train), int)  # of each row
@@ -304,7 +313,7 @@ def _add_ring(nesting: Nesting, folds: Sequence[Member], validating: int) -> Non
 
 
 def _add_inner_folds(nesting: Nesting, fold: Member, inner: np.ndarray, validating: int) -> None:
-    """Add the inner fits of one outer fold. Each holds out one of the first ``validating`` inner folds.
+    """Add to ``nesting`` the inner fits of one outer fold. Each holds out one of the first ``validating`` inner folds.
 
     ``inner`` (rows,) holds each training row's inner fold, and -1 for the other rows.
     """

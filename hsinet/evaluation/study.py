@@ -113,7 +113,7 @@ class Samples:
     def validation_folds(self, folds: np.ndarray) -> np.ndarray:
         """Return the numbers of the inner folds that a model can use for validation instead of training.
 
-        A fold that holds over half the rows of a class or a target is needed for training. If all folds do, those with
+        A fold that has over half the rows of a class or a target is needed for training. If all folds do, those with
         the smallest such share are returned. With only one fold, the result is empty.
 
         Args:

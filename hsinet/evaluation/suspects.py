@@ -79,7 +79,8 @@ def _regression_errors(held: HeldOut) -> pd.DataFrame:
     errors -= errors.median()
     errors /= _error_scale(errors.abs().to_numpy(), frame["predicted"].to_numpy())
     limit = error_limit(len(errors))
-    # The SD leaves out errors beyond 3.5 SDs. To find those, it uses that 80% of normal errors are within 1.28 SDs.
+    # The SD leaves out errors beyond 3.5 SDs. A first SD to find those comes from the 80% quantile of the absolute
+    # errors, which is 1.28 SDs in a normal distribution.
     cutoff = 3.5 * errors.abs().quantile(0.8) / 1.28
     sd = np.sqrt(np.mean(errors[errors.abs() <= cutoff] ** 2))
     has_sd = len(errors) >= _MIN_ROWS and sd > 1e-9 * frame["observed"].abs().max()

@@ -42,6 +42,8 @@ class Batches:
         """Find the batch columns of each target, and return them by the target's name.
 
         Only the observed values are used, so all models on the same folds get the same columns.
+
+        A batch column, such as the date or the site, predicts the target without any spectrum.
         """
         table = study.table
         columns = design_columns(table, [held.target for held in targets])
@@ -117,6 +119,8 @@ class Batches:
     def verdict(self, held: HeldOut, groups: np.ndarray) -> dict[str, Any]:
         """Judge whether the predictions beat the baseline within batches.
 
+        A batch is the rows of one date, site, block or lab. The baseline predicts each batch's mean.
+
         Returns:
             ``vs_guess`` (``"better"``, ``"within noise"`` or ``"no better"``), ``within`` (the names of the batch
                 columns) and, if there are any such columns, the ``r2`` within them.
@@ -127,7 +131,10 @@ class Batches:
 
 
 def subtract_batch_means(study: Study, targets: Sequence[HeldOut]) -> list[HeldOut]:
-    """Return each target's held-out predictions with its batch means subtracted, if it has batch columns."""
+    """Return each target's held-out predictions with its batch means subtracted, if it has batch columns.
+
+    A batch column, such as the date or the site, predicts the target without any spectrum.
+    """
     batches = Batches.find_by_target(study, targets)
     return [batches[held.target].within(held) for held in targets]
 
@@ -143,6 +150,7 @@ def _restates_target(column: DesignColumn, rows: np.ndarray, observed: np.ndarra
     """Return whether a column was made from the target: by cutting it into ranges, or renaming or merging classes."""
     levels = column.levels[rows]
     target_fixes_level = pd.Series(levels).groupby(observed).nunique().max() == 1
+    # If most values are distinct, each has one level by chance. So require over ten rows per value on average.
     if target_fixes_level and len(np.unique(observed)) < len(rows) / 10:
         return True
     return not classes and is_binned_from(levels, observed)

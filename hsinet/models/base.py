@@ -1,7 +1,7 @@
 """The Lightning module that wraps a torch model, and the base class of a user's own closed-form model.
 
-In a user's Trainer, a model is a pack of one member (a single fit). It takes its shapes from the training rows or
-from a checkpoint. A checkpoint holds only plain values and tensors, so ``torch.load(weights_only=True)`` accepts it.
+In a user's Trainer, a model makes a single fit. It takes its shapes from the training rows or from a checkpoint. A
+checkpoint has only plain values and tensors, so ``torch.load(weights_only=True)`` accepts it.
 """
 
 import functools
@@ -170,6 +170,7 @@ class ModelModule(LightningModule):
             self._samples, member = training_rows(loader, model.preprocess, trainer.world_size)
             if model.iterative:
                 member = replace(member, seed=trainer.strategy.broadcast(int(torch.randint(2**31, ()))))
+            # A member is one fit: its training rows and its seed. In a user's Trainer there is only one.
             model.members = [member]
             self._is_training_described = False
             if model.iterative and self.is_fitted:
@@ -183,7 +184,7 @@ class ModelModule(LightningModule):
             self._initialise(pack)
 
     def _initialise(self, pack: Pack) -> None:
-        """Prepare the model for training, once its task is known. A closed-form model uses manual optimisation."""
+        """Prepare for training, once the data (``pack``) are known. A closed-form model uses manual optimisation."""
         # Not earlier, or a closed form would be refused by a Trainer that clips or accumulates gradients.
         self.automatic_optimization = False
         if isinstance(self.trainer.strategy, DDPStrategy):  # DDP refuses a module without parameters
@@ -199,14 +200,17 @@ class ModelModule(LightningModule):
         self.is_fitted = True
 
     def on_fit_end(self) -> None:
-        """In a spawned DDP process, add the task to ``state_dict``, which is all that returns to the main process."""
+        """In a spawned DDP process, make ``state_dict`` include the model's bands, targets and description.
+
+        Only the ``state_dict`` returns to the main process, which needs them to rebuild the model.
+        """
         if isinstance(self.trainer.strategy, DDPStrategy) and multiprocessing.parent_process():
             self.register_state_dict_post_hook(lambda module, state, *_: module.on_save_checkpoint(state))
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Load a state as torch does. A state from a spawned process also holds the task, which is restored first."""
+        """Load a state as torch does. If it is from a spawned DDP process, first restore its bands and targets."""
         if CHECKPOINT_KEY in state_dict:
             state_dict = dict(state_dict)
             self.on_load_checkpoint(
@@ -216,7 +220,9 @@ class ModelModule(LightningModule):
 
     def train_dataloader(self) -> Any:
         """Raise InputError. Lightning calls this only if ``fit`` was given no data."""
-        raise InputError("trainer.fit needs a datamodule or a dataloader. See hsinet.datamodules.")
+        raise InputError(
+            "trainer.fit needs a datamodule or a dataloader, such as hsinet.datamodules.TableDataModule."
+        )
 
     def configure_optimizers(self) -> Any:
         """Return None, since a closed-form model needs no optimiser."""
@@ -250,7 +256,7 @@ class ModelModule(LightningModule):
         self._check_loaders_match_task(self.trainer.predict_dataloaders)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add the task, the model's description and the summary of its training rows to a checkpoint."""
+        """Add the bands, the targets, the model's description and a summary of its training rows to a checkpoint."""
         task = self.torch_model.task
         names = {"targets": task.targets, "classes": task.classes, **bands_to_json(task.bands)}
         seed = self.torch_model.members[0].seed
@@ -265,7 +271,7 @@ class ModelModule(LightningModule):
             checkpoint[CHECKPOINT_KEY]["training"] = dict(self._training_arrays)
 
     def _describe_model(self) -> dict[str, Any]:
-        """Return the model's kind and arguments as plain values, for a checkpoint.
+        """Return the model's kind (a stable name, such as ``pls``) and arguments as plain values, for a checkpoint.
 
         A user's subclass that does not override ``forward`` is described as the hsinet model that it extends.
         """
@@ -284,7 +290,11 @@ class ModelModule(LightningModule):
         return description
 
     def _describe_training(self) -> dict[str, Tensor]:
-        """Return the tensors of the check on new spectra, and of the record of all rows that any fit has used."""
+        """Return a summary of the training rows as tensors, for a checkpoint.
+
+        ``intake/*`` is what ``predict`` needs to check new spectra. ``record/*`` identifies the rows that this fit and
+        any earlier fit were trained on.
+        """
         model = self.torch_model
         trained_on = replace(
             self._samples, y=np.where(model.members[0].train[:, None], self._samples.y, np.nan)
@@ -308,7 +318,10 @@ class ModelModule(LightningModule):
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Restore the task from a checkpoint, and create the tensors that Lightning then fills."""
+        """Restore the bands and targets from a checkpoint, and create the tensors that Lightning then fills.
+
+        Raise InputError if the checkpoint is not hsinet's, is too new, or does not match the model's present data.
+        """
         model = self.torch_model
         stored = checkpoint.get(CHECKPOINT_KEY, {})
         if stored.get("version") not in (1, CHECKPOINT_VERSION):
@@ -348,7 +361,7 @@ class ModelModule(LightningModule):
         return self._trainer is not None and self.trainer.state.fn == "fit"
 
     def _make_pack(self) -> Pack:
-        """Return the training samples as tensors on this module's device, as a pack of one fit."""
+        """Return the fit's spectra, targets and training mask as tensors (a ``Pack``) on this module's device."""
         return make_pack(self._samples, self.torch_model.members, self.device)
 
     def _check_trainer(self) -> None:
@@ -450,14 +463,17 @@ class Model(TorchModel, ModelModule):
         return self
 
     def __call__(self, spectra: Any, *step_arguments: Any) -> Any:
-        """Predict (rows, outputs) from raw spectra (rows, bands), without the member axis of ``forward``."""
+        """Predict (rows, outputs) from raw spectra (rows, bands). ``forward`` has an extra first axis, for the fits."""
         if step_arguments:  # DDP sends each step of a Trainer through this call
             return super().__call__(spectra, *step_arguments)
         return ModelModule.forward(self, spectra)
 
 
 def _adopt_torch_class(cls: Any) -> None:
-    """Give a public class a constructor that builds its ``torch_class``, and copy that class's flags to it."""
+    """Change a Lightning wrapper class so that its constructor builds its ``torch_class``, with the same arguments.
+
+    The attributes ``iterative`` and ``chooses_treatments`` are copied from ``torch_class`` too.
+    """
     torch_class = cls.torch_class
     owner = next(base for base in torch_class.__mro__ if "__init__" in vars(base))
     # A user's constructor may fix some of its parent's arguments, so their defaults cannot be saved for it.
@@ -478,7 +494,10 @@ def _adopt_torch_class(cls: Any) -> None:
 
 
 def _refuse_overrides(cls: Any) -> None:
-    """Raise TypeError if a wrapper's subclass overrides a method of the torch model, which would never call it."""
+    """Raise TypeError if a subclass of a Lightning wrapper defines a method that belongs to the torch model.
+
+    The torch model is a separate object, so it would never call that method.
+    """
     own_classes = takewhile(lambda base: "torch_class" not in vars(base), cls.__mro__)
     for name in chain.from_iterable(map(vars, own_classes)):
         if not name.startswith("__") and hasattr(cls.torch_class, name) and not hasattr(ModelModule, name):

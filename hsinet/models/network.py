@@ -26,7 +26,7 @@ class NetworkModule(ModelModule):
     unused_settings: ClassVar[tuple[str, ...]] = ("steps", "batch_size", "patience", "tune", "ridge_blend")
 
     def _initialise(self, pack: Pack) -> None:
-        """Fit the preprocessing, and create the networks' initial weights."""
+        """Fit the preprocessing to the training data (``pack``), and create the networks' initial weights."""
         self.torch_model.prepare(pack, self.torch_model.generators())
         self.is_fitted = True  # a callback such as the learning-rate finder may train it at once
 
@@ -37,25 +37,27 @@ class NetworkModule(ModelModule):
         # A user may stop or extend their Trainer at any time, so `auto` means no scheduler here.
         scheduler_choice = None if model.scheduler == "auto" else model.scheduler
         with torch.no_grad():
-            recipe = resolve_auto_settings(
+            resolved = resolve_auto_settings(
                 model,
                 pack,
                 model.members[0],
                 scheduler_choice,
                 lambda rows: model.preprocess.for_member(pack.x[rows], 0),
             )
-        self._noise = recipe.noise
-        optimizer = recipe.updates.optimizer_with_all_decay(
+        self._noise = resolved.noise
+        optimizer = resolved.updates.optimizer_with_all_decay(
             [weight for weight in self.parameters() if weight.requires_grad]
         )
         interval = model.scheduler_interval
         if scheduler_choice is None:
             if interval == "step":
-                raise InputError("scheduler_interval='step' needs a scheduler. Name one, such as 'cosine'.")
+                raise InputError("scheduler_interval='step' needs a scheduler, such as scheduler='cosine'.")
             return optimizer
         length = self._count_steps() if interval == "step" else self.trainer.max_epochs or -1
         if not 0 < length < math.inf and scheduler_choice in ("warmup_cosine", "cosine", "linear"):
-            raise InputError(f"scheduler={scheduler_choice!r} needs the Trainer's max_epochs.")
+            raise InputError(
+                f"scheduler={scheduler_choice!r} needs the Trainer's max_epochs, as in Trainer(max_epochs=100)."
+            )
         scheduler = make_scheduler(scheduler_choice, optimizer, cast(int, length))
         if interval == "step" and isinstance(scheduler, ReduceLROnPlateau):
             raise InputError(
@@ -69,7 +71,7 @@ class NetworkModule(ModelModule):
     def _count_steps(self) -> float:
         """Return the Trainer's total number of optimiser steps, without disturbing a resumed loader."""
         steps = self.trainer.estimated_stepping_batches
-        if self.trainer.ckpt_path:  # counting starts the loader, before the checkpoint has set its place
+        if self.trainer.ckpt_path:  # counting starts the loader, before the checkpoint restores its position
             self.trainer.fit_loop._combined_loader = None
         return steps
 
@@ -82,14 +84,15 @@ class NetworkModule(ModelModule):
         dropout = [model.dropout] * model.ensemble
         noise = [self._noise] * model.ensemble
         self._net = Net(model.body, model.head, activations, dropout, self.device, noise, model.mixup)
-        vars(self)["_change"] = model.change(pack.x[pack.train[0]])  # never a submodule
+        # The augmentation. It is set through `vars`, so that torch never registers it as a submodule.
+        vars(self)["_change"] = model.change(pack.x[pack.train[0]])
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         """Return the sum of the ensemble's losses on a batch, so that each network gets its own loss's gradient."""
         model = self.torch_model
-        change = vars(self)["_change"]
+        augment = vars(self)["_change"]
         x, y = self._unpack_batch(batch)
-        inputs = model.inputs(apply_augmentation(change, x) if change else x)
+        inputs = model.inputs(apply_augmentation(augment, x) if augment else x)
         targets = weighted_targets(model, y, ~y.isnan()[None], self._class_weights)
         target, weight = (tensor.to(inputs.dtype) for tensor in targets)
         # Random draws depend only on the epoch and the batch's position, so a resumed fit gives the same result.

@@ -53,7 +53,7 @@ class OwnModule(NetworkModule):
         if trains_itself(self.body.module):
             raise InputError(
                 f"{type(self.body.module).__name__} has its own training_step. "
-                "Give it to the Trainer itself, without OwnModule."
+                "Pass it directly to trainer.fit, without OwnModule."
             )
         super()._initialise(pack)
         self._register(self.torch_model.unpack())
@@ -72,7 +72,10 @@ class OwnModule(NetworkModule):
             self.add_module(f"network_{number}", _make_buffers_persistent(instance))
 
     def _clip_each_network(self, most: float) -> None:
-        """Scale the gradient of each instance and its head down to a norm of at most ``most``, in place."""
+        """Scale each network's gradient down to a norm of at most ``most``, in place.
+
+        A network is one instance of the user's module, with its head (an added last layer) if there is one.
+        """
         heads = [weight.grad for weight in self.weights.parameters() if weight.grad is not None]
         for number, instance in enumerate(self.body.instances):
             gradients = [weight.grad for weight in instance.parameters() if weight.grad is not None]
@@ -82,7 +85,10 @@ class OwnModule(NetworkModule):
                 gradient.mul_(scale)
 
     def _upgrade(self, checkpoint: dict[str, Any]) -> None:
-        """Convert a checkpoint of version 1, whose weights and optimiser states each stacked the whole ensemble."""
+        """Convert a checkpoint of format version 1 in place, so that each network of the ensemble has its own tensors.
+
+        In version 1, each weight and each optimiser state was one tensor with a first axis for the networks.
+        """
         state = checkpoint["state_dict"]
         body = self.body
         packed = {stored: state.pop(f"weights.{stored}") for stored in body.names.values()}
@@ -114,7 +120,11 @@ def _make_buffers_persistent(module: nn.Module) -> nn.Module:
 
 
 def _optimizer_state_of_network(state: Mapping[str, Any], number: int, transposed: bool) -> dict[str, Any]:
-    """Return the slice for network ``number`` from the optimiser's state of a weight that stacks the ensemble."""
+    """Return the part of one weight's optimiser state that belongs to network ``number`` of the ensemble.
+
+    The first axis of the tensors in ``state`` is the network. ``transposed`` says that the weight was stored
+    transposed.
+    """
     own = deepcopy(dict(state))
     for key, value in state.items():
         if isinstance(value, Tensor) and value.ndim:

@@ -1,1 +1,1 @@
-"""Searches over settings, their inner validation, and the journal that lets them resume."""
+"""Searches over settings, their inner validation, and the journal (saved fits) that lets them resume."""

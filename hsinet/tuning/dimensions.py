@@ -57,9 +57,8 @@ class Dimension:
             return self.values[int(rng.integers(len(self.values)))]
         is_integer = isinstance(interval.low, int)
         low = interval.low
-        high = (
-            interval.high + 1 if is_integer else interval.high
-        )  # so that rounding down can give the upper end
+        # Add 1 for whole numbers, so that rounding down can give the upper end.
+        high = interval.high + 1 if is_integer else interval.high
         share = rng.random()
         value = low * (high / low) ** share if interval.log else low + (high - low) * share
         return math.floor(value) if is_integer else self.rounded(value)
@@ -71,7 +70,7 @@ class Dimension:
 
 
 def dimension(line: str, options: Callable[[str], Sequence[str]]) -> Dimension | None:
-    """Parse an override into a :class:`Dimension`. Return None for a deletion (``~key``).
+    """Parse an override into its key and the values to try. Return None for a deletion (``~key``).
 
     ``options`` returns the names in a config group, which ``glob(*)`` needs.
 
@@ -140,7 +139,11 @@ def format_value(value: Any) -> str:
 
 
 def _to_dimension(line: str, parsed: Override, options: Callable[[str], Sequence[str]]) -> Dimension:
-    """Convert an override that Hydra has parsed (a value, list, range, glob or interval) to a dimension."""
+    """Convert an override that Hydra has parsed to a dimension: a key with the values that a sweep may try.
+
+    The override may give a value, a list, a range, a glob or an interval. Raise InputError if it gives no values or too
+    many.
+    """
     key = parsed.key_or_group
     value = parsed.value()
     added = parsed.is_add() or parsed.is_force_add()
@@ -166,5 +169,7 @@ def _to_dimension(line: str, parsed: Override, options: Callable[[str], Sequence
     if not values:
         raise InputError(f"{line} gives no values. A range stops before its end, so range(1,4) is 1, 2, 3.")
     if len(values) > MAX_SETTINGS:
-        raise InputError(f"{line} exceeds the limit of {MAX_SETTINGS:,} values. Use a step, or an interval.")
+        raise InputError(
+            f"{line} exceeds the limit of {MAX_SETTINGS:,} values. Use a larger step, as in range(0,1000,10)."
+        )
     return Dimension(line, key, values, ordered=isinstance(value, RangeSweep), added=added)

@@ -1,4 +1,6 @@
-"""The journal: finished fits, stored on disk pack by pack, so that an interrupted search can resume.
+"""The journal: finished fits, stored on disk so that an interrupted search can resume.
+
+Each file has one pack: fits that were trained together.
 
 A fit's key is a digest of its settings. The settings are first written as hsinet 0.1 wrote them, so that a journal
 stays valid when the code changes:
@@ -51,28 +53,29 @@ class Journal:
     """The arrays of finished fits, by key. They are read from and written to ``folder``, or kept only in memory."""
 
     def __init__(self, folder: Path | None = None) -> None:
+        """Load the finished fits that an earlier run of the search saved in ``folder``, if any."""
         self.folder = folder
         self.fits: dict[str, Arrays] = {}
         for file in filter(Path.is_file, folder.glob("pack-*.safetensors")) if folder else ():
-            with suppress(SafetensorError):  # a damaged pack is fitted again
+            with suppress(SafetensorError):  # the fits of a damaged file are run again
                 for name, array in load(file.read_bytes()).items():
                     key, _, part = name.partition("/")
                     self.fits.setdefault(key, {})[part] = array
 
     def record(self, pack: Mapping[str, Arrays]) -> None:
-        """Add finished fits, and write them to a new file if the journal has a folder."""
+        """Keep the results of finished fits, by key. If there is a ``folder``, also write them to a new file there."""
         self.fits |= pack
         if self.folder:
             write_pack(self.folder, uuid.uuid4().hex, pack)
 
     def discard(self) -> None:
-        """Delete the journal's folder."""
+        """Delete the folder of saved fits, so that the search can no longer be resumed."""
         if self.folder:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def write_pack(folder: Path, name: str, pack: Mapping[str, Arrays]) -> None:
-    """Write fits to ``pack-NAME.safetensors`` in a folder, in the format that :class:`Journal` reads."""
+    """Write the arrays of a pack (fits that were trained together) to ``pack-NAME.safetensors`` in a folder."""
     flat = {f"{key}/{part}": array for key, arrays in pack.items() for part, array in arrays.items()}
     with atomic_write(folder / f"pack-{name}.safetensors") as draft:
         draft.write_bytes(save({part: np.asarray(array, order="C") for part, array in flat.items()}))
@@ -80,10 +83,11 @@ def write_pack(folder: Path, name: str, pack: Mapping[str, Arrays]) -> None:
 
 @contextmanager
 def journal(out: Path | str | None, job: str) -> Iterator[Journal]:
-    """Open and lock a job's journal, in a hidden folder beside ``out``. Delete it if the block succeeds.
+    """Open and lock a journal: the saved fits from which an interrupted search resumes.
 
-    The folder is named after the digest ``job``, since a run without ``--out`` has a new name each time. With
-    ``out=None``, the journal is kept in memory.
+    The journal is a hidden folder beside ``out``, and is deleted if the block succeeds. Its name has ``job``, a hash of
+    the search's data and settings, because a run without ``--out`` has a new name each time. With ``out=None``, the
+    fits are kept only in memory.
     """
     if out is None:
         yield Journal()
@@ -105,7 +109,10 @@ def journal(out: Path | str | None, job: str) -> Iterator[Journal]:
 
 
 def has_journal(out: Path | str, job: str) -> bool:
-    """Whether a journal with fits of this job lies beside ``out``. ``job="*"`` matches any job."""
+    """Whether a journal (a folder of saved fits, for resuming a search) with at least one fit is beside ``out``.
+
+    ``job`` is the hash of the search's data and settings. ``"*"`` matches any search.
+    """
     return any(Path(out).resolve().parent.glob(f".journal*-{job}-*/pack-*"))
 
 
@@ -152,7 +159,10 @@ _VERSION_1_PATHS = {kind: path for path, kind in VERSION_1_KINDS.items()}
 
 
 def fits_as_of(models: Iterable[Settings], rows: int) -> str:
-    """Return a version tag for these models' fits on so many ``rows``. It changes when their results change."""
+    """Return a version tag for the fits of these models on a table with this many ``rows``.
+
+    The tag changes when a release changes their results, so that a resumed search never mixes old and new fits.
+    """
     stored = [SWEEP_KINDS.stored(model) for model in models]
     words = [FITS_AS_OF]
     if rows > TALL_ROWS and any(model.get(KIND) in _TALL_KINDS for model in stored):
@@ -163,12 +173,16 @@ def fits_as_of(models: Iterable[Settings], rows: int) -> str:
 
 
 def canonical_config(config: Any) -> Any:
-    """Return a config section in the form of hsinet 0.1, so that its digest is stable across releases."""
+    """Return a config section as hsinet 0.1 wrote it, so that its hash stays the same in later releases."""
     return map_settings(SWEEP_KINDS.stored(config), _as_version_1)
 
 
 def canonical_section(section: str, settings: Settings) -> Settings:
-    """Return the ``sweep`` or ``trainer`` settings that count in a digest: those of 0.1, and newer ones in use."""
+    """Return those ``sweep`` or ``trainer`` settings that go into the hash which identifies a search or a fit.
+
+    These are all settings that hsinet 0.1 had, and newer ones unless they are None or False. Adding a setting in a
+    later release then leaves the hash unchanged.
+    """
     version_1_names = _VERSION_1_SETTINGS[section].split()
     counted = {}
     for name, value in settings.items():
@@ -179,7 +193,11 @@ def canonical_section(section: str, settings: Settings) -> Settings:
 
 
 def _as_version_1(settings: Settings) -> Settings:
-    """Return one node of stored settings as 0.1 wrote it: with its old ``_target_``, and no newer defaults."""
+    """Return one node of stored settings as hsinet 0.1 wrote it, so that its hash is the same in all releases.
+
+    The class's stable name (its kind) becomes the ``_target_`` of 0.1. A newer setting is left out if it has the value
+    that older fits used. ``settings`` is changed in place.
+    """
     kind = settings.pop(KIND, None)
     if kind is None:
         return settings
@@ -205,8 +223,8 @@ def _as_version_1(settings: Settings) -> Settings:
 def _implied_value(kind: str, name: str) -> Any:
     """Return the value that fits used before the setting ``name`` existed.
 
-    That is its entry in ``VERSION_1_DEFAULTS``, or else the default in the constructor of the kind's class or of a
-    base class.
+    That is its entry in ``VERSION_1_DEFAULTS``, or else the default in the constructor of the class or of a base
+    class. ``kind`` is the class's stable name, such as ``pls``.
     """
     earlier = VERSION_1_DEFAULTS.get(kind, {}) | {"augment": {"_target_": "augment"}}
     if name in earlier:

@@ -68,14 +68,22 @@ class InnerValidation:
     def score(
         self, journal: Journal, evidence: ValidationSets, settings: Sequence[Setting]
     ) -> Job[list[float]]:
-        """Request the inner fits of these settings, then return each setting's loss. An invalid one gets infinity."""
+        """Yield the inner fits that these settings need and, once they have run, return each setting's loss.
+
+        An invalid setting gets infinity.
+
+        Args:
+            journal: The store of finished fits, from which the results are read.
+            evidence: The validation folds, as pairs of an inner fit's number and one of its held-out sets.
+            settings: The combinations of values to score.
+        """
         members = dict.fromkeys(member for member, _ in evidence)
         valid = [setting for setting in settings if not setting.fault]
         yield [fit for setting in valid for member in members for fit in self._inner_fits(setting, member)]
         return [np.inf if setting.fault else self._loss(journal, evidence, setting) for setting in settings]
 
     def seconds(self, journal: Journal, trials: Sequence[Candidate]) -> float:
-        """Return the total seconds of the trials' inner fits."""
+        """Return the total seconds of the trials' inner fits, as the ``journal`` (the finished fits) gives them."""
         members = range(len(self.nesting.members))
         settings = {setting.key: setting for trial in trials for setting, _ in trial.rungs}.values()
         keys = (
@@ -91,7 +99,7 @@ class InnerValidation:
             trials: The trials of the search that chose the settings for the refit on all rows.
             chosen: The settings of each outer fold, followed by those of the refit.
         """
-        folds_won = Counter(setting.key for setting in chosen[:-1])
+        times_chosen = Counter(setting.key for setting in chosen[:-1])
         order = [
             trial for trial in rank_trials(trials) if not (trial.setting.epochs and trial.loss > _DIVERGED)
         ]
@@ -99,6 +107,7 @@ class InnerValidation:
         was_halved = any(trial.dropped for trial in trials)
         rows = []
         for trial in trials:
+            # A rung is one round of successive halving, as (the setting that was trained, its loss).
             setting = trial.rungs[-1][0]
             failed = trial not in ranks
             status = "dropped" if trial.dropped else "complete"
@@ -106,7 +115,7 @@ class InnerValidation:
                 "status": "failed" if failed else status,
                 "rank": ranks.get(trial),
                 "best": trial.setting.key == chosen[-1].key,
-                "folds_won": folds_won[trial.setting.key],
+                "folds_won": times_chosen[trial.setting.key],
                 "loss": np.nan if failed else trial.loss,
             }
             if was_halved:
@@ -139,7 +148,10 @@ class InnerValidation:
     def _against_best(
         self, journal: Journal, trials: Sequence[Candidate], table: pd.DataFrame
     ) -> pd.DataFrame:
-        """Test each complete trial against the best one, and return the columns ``vs_best`` and ``p_vs_best``."""
+        """Test each complete trial against the best one, and return the columns ``vs_best`` and ``p_vs_best``.
+
+        ``table`` has a row for each trial. The errors come from ``journal``, the store of finished fits.
+        """
         complete = table.index[table["status"] == "complete"]
         losses = pd.DataFrame(
             {row: self._bundle_losses(journal, trials[row].setting) for row in complete}
@@ -150,7 +162,11 @@ class InnerValidation:
         return compare_with_best(losses.to_numpy(), int(best.argmax())).set_axis(losses.columns)
 
     def _bundle_losses(self, journal: Journal, setting: Setting) -> np.ndarray:
-        """Return a setting's inner loss in each bundle of groups, (bundles,). NaN for fits of 0.2, which lack them."""
+        """Return a setting's inner loss (bundles,) in each bundle: a fixed set of whole groups.
+
+        The losses are summed over the finished fits in ``journal``. They are NaN if hsinet 0.2 made a fit, because it
+        stored no such losses.
+        """
         losses = np.zeros(BUNDLES)
         for member in range(len(self.nesting.members)):
             for fit in self._inner_fits(setting, member):
@@ -159,7 +175,10 @@ class InnerValidation:
         return losses
 
     def _inner_fits(self, setting: Setting, member: int) -> list[Fit]:
-        """Return the fits of one setting on one inner member: one for each seed and task."""
+        """Return the fits of one setting on the inner training set number ``member``: one for each seed and task.
+
+        A task is a set of targets that one model predicts.
+        """
         if setting.key not in self._repeats:
             repeats = [replace(setting, config=setting.config | {"seed": seed}) for seed in self.seeds or ()]
             self._repeats[setting.key] = repeats or [setting]
@@ -173,7 +192,8 @@ class InnerValidation:
     def _error_sums(self, journal: Journal, evidence: ValidationSets, setting: Setting) -> np.ndarray:
         """Return each target's row count, squared error and number of wrong classes, (targets, 3).
 
-        They are summed over the inner folds in ``evidence``, and averaged over the seeds.
+        They are read from ``journal`` (the finished fits), summed over the validation folds in ``evidence``, and
+        averaged over the seeds. A fold is a pair of an inner fit's number and one of its two held-out sets (sides).
         """
         tallies = [
             np.concatenate(
@@ -188,6 +208,8 @@ class InnerValidation:
 
         A target's loss is its squared error divided by that of the training mean. With ``sweep.classes_by=accuracy``,
         a class target's loss is the share of wrong classes instead, and the Brier score only breaks ties.
+
+        The errors are those of the finished fits in ``journal``, on the validation folds that ``evidence`` lists.
         """
         count, squares, wrong = self._error_sums(journal, evidence, setting).T
         if not np.isfinite(squares).all():
@@ -198,7 +220,11 @@ class InnerValidation:
         return float(np.where(self.uses_accuracy, error_rate, relative_error).mean())
 
     def _baseline_errors(self, member: int) -> np.ndarray:
-        """Return the squared errors (sides, targets) of predicting the mean of an inner member's training rows."""
+        """Return the squared errors (2, targets) of predicting the training mean, in the inner fit number ``member``.
+
+        There is a row for each of the fit's two sets of held-out rows (its sides). Raise InputError if a target has no
+        value in the training rows.
+        """
         train = self.nesting.members[member].train
         sides = self.nesting.sides[member]
         squares = []
@@ -207,7 +233,8 @@ class InnerValidation:
             if lacking.any():
                 raise InputError(
                     f"{samples.task.targets[lacking.argmax()]!r} has values in too few groups: a search needs some "
-                    "groups to train on and others to compare settings on. Leave this target out, or use train."
+                    "groups to train on and others to compare settings on. "
+                    "Leave this target out, or use hsinet train."
                 )
             mean = np.broadcast_to(np.nanmean(samples.y[train], 0), samples.y.shape)
             squares.append(sum_errors(samples.y, mean, sides, bool(samples.task.classes))[..., 1])
@@ -243,16 +270,19 @@ class Tuned:
 
 
 class Tuning:
-    """Runs the searches of one command with nested validation. They share the study, inner folds and journal."""
+    """Runs the searches of one command with nested validation. They share the data, folds and fits."""
 
     def __init__(
         self, sweep: SweepSettings, study: Study, searches: Sequence[Search], config_dir: Path | str | None
     ) -> None:
+        """Prepare the searches, and raise InputError if they need more than ``MAX_FITS`` fits."""
         self.sweep = sweep
         self.study = study
         self.searches = searches
         self.config_dir = config_dir
+        # The training sets: one for each outer fold, and then all rows.
         self.members = [*study.folds, refit_member(study.folds)]
+        # A search's `lines` are its swept overrides. Without any, it needs no inner fits.
         settings = sum(search.count for search in searches if search.lines)
         splits = len(self.inner.nesting.members) * len(sweep.seeds or [0]) if settings else 0
         fits = settings * splits * len(study.tasks)
@@ -274,8 +304,9 @@ class Tuning:
         return InnerValidation(self.sweep, self.study)
 
     def journal(self, out: Path | str | None, flags: Mapping[str, Any]) -> AbstractContextManager[Journal]:
-        """Return a context manager for this job's journal. Other data, settings or code get another journal.
+        """Return a context manager for the journal: the fits saved beside ``out``, from which these searches resume.
 
+        Other data, settings or code get another journal.
         If an earlier release began the search, this object switches to the defaults of that release.
         """
         if out is None:
@@ -299,7 +330,10 @@ class Tuning:
                 yield Tuning(self.sweep, self.study, searches, self.config_dir)
 
     def run(self, journal: Journal, logs: Path | None) -> list[Tuned | None]:
-        """Run all searches, and return each one's result. A result is None if all settings failed in some fold."""
+        """Run all searches, and return each one's result. A result is None if all settings failed in some fold.
+
+        Finished fits are added to ``journal``, and fits that it already has are not run again.
+        """
         if self._size_in_words:
             log.info(f"Trying {self._size_in_words}.")
         if journal.fits:
@@ -311,7 +345,8 @@ class Tuning:
     def held_out(self, journal: Journal, search: Search) -> Job[tuple[list[HeldOut], list[Setting]]]:
         """Run one search without a refit, and return the held-out predictions and each fold's chosen settings.
 
-        Both lists are empty if training diverged.
+        Both lists are empty if training diverged. This generator yields the fits that it needs, and then reads their
+        results from ``journal``.
         """
         folds = self.study.folds
         held = []
@@ -327,7 +362,9 @@ class Tuning:
     def _search_and_fit(
         self, journal: Journal, search: Search, members: Sequence[Member]
     ) -> Job[tuple[list[list[Candidate]], list[Setting]]]:
-        """Run the search within each member's training rows, and fit each member with its best settings.
+        """Run the search within each member (a set of training rows), and fit those rows with the best settings.
+
+        This generator yields the fits that it needs, and then reads their results from ``journal``.
 
         Returns:
             The trials of each distinct search, and each member's settings. The second list is empty if a member could
@@ -336,6 +373,7 @@ class Tuning:
         all_trials = []
         rankings = [search.first] * len(members)
         if search.lines:
+            # The evidence of a search is its validation folds. Members with the same folds share one search.
             choices = self.inner.nesting.evidence_of[: len(members)]
             evidence = self.inner.nesting.evidence[: max(choices) + 1]
             all_trials = yield from run_together(
@@ -349,7 +387,10 @@ class Tuning:
         return all_trials, [setting for setting in fitted if setting] if all(fitted) else []
 
     def _tune(self, journal: Journal, search: Search) -> Job[Tuned | None]:
-        """Run one search with nested validation and a refit on all rows. Return None if training diverged."""
+        """Run one search with nested validation and a refit on all rows. Return None if training diverged.
+
+        This generator yields the fits that it needs, and then reads their results from ``journal``.
+        """
         all_trials, chosen = yield from self._search_and_fit(journal, search, self.members)
         if not chosen:
             return None
@@ -365,7 +406,11 @@ class Tuning:
         return Tuned(validated, chosen[:-1], chosen[-1], trials, choices, seconds, diagnostics)
 
     def _fit_outer(self, journal: Journal, member: Member, ranking: Sequence[Setting]) -> Job[Setting | None]:
-        """Fit a member with the first settings in ``ranking`` that do not diverge. Return those, or None."""
+        """Fit one set of training rows (``member``) with the first setting in ``ranking`` that does not diverge.
+
+        Return that setting, or None if all diverge. This generator yields the fits that it needs, and then reads their
+        results from ``journal``.
+        """
         for setting in ranking:
             fits = [Fit(setting, task, member) for task in range(len(self.study.tasks))]
             yield fits
@@ -377,11 +422,14 @@ class Tuning:
         return None
 
     def _collect_task(self, journal: Journal, task: int, chosen: Sequence[Setting]) -> CrossValidation:
-        """Collect one task's outer fits and its refit from the journal."""
+        """Collect the outer fits and the refit of one task (the targets of one model) from the finished fits.
+
+        ``journal`` stores those fits. ``chosen`` has the settings of each outer fold, followed by those of the refit.
+        """
         fits = [Fit(setting, task, member) for setting, member in zip(chosen, self.members, strict=True)]
         fitted = FitResults.concatenate([read_outer_fit(journal, fit) for fit in fits])
         winner = chosen[-1]
-        # The report describes the winner, so it shows no learning curves or component counts of other settings.
+        # The report describes the refit's settings, so it shows no learning curves or component counts of others.
         fitted.diagnostics = [
             fit for fit, setting in zip(fitted.diagnostics, chosen, strict=True) if setting.key == winner.key
         ]
@@ -390,7 +438,10 @@ class Tuning:
         )
 
     def fold_diagnostics(self, journal: Journal, chosen: Sequence[Setting]) -> list[list[Arrays]]:
-        """Return the diagnostics of each outer fit, by task and then by fold. ``chosen`` has each fold's settings."""
+        """Return each outer fit's diagnostics, such as learning curves, by task (one model's targets) and by fold.
+
+        ``journal`` stores the finished fits, and ``chosen`` has each fold's settings.
+        """
         folds = list(zip(chosen, self.study.folds, strict=False))
         return [
             [read_outer_fit(journal, Fit(setting, task, fold)).diagnostics[0] for setting, fold in folds]

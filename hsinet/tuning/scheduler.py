@@ -1,4 +1,7 @@
-"""The settings and fits of a search, and the scheduler that groups requested fits into packs and runs them."""
+"""The settings and fits of a search, and the scheduler that groups requested fits into packs and runs them.
+
+A pack is a set of fits (its members) that are trained together. The journal stores the results of finished fits.
+"""
 
 import copy
 from collections.abc import Generator, Sequence
@@ -34,13 +37,16 @@ class Setting:
 
     point: Point
     config: Config
-    per_member: dict[str, Any]  # the model's values that may differ between the members of one pack
+    per_member: dict[str, Any]  # the model's values that may differ between fits that are trained together
     epochs: int | None = None  # None for a closed-form model
     fault: str = ""  # why the model cannot be built with this config; empty if it can
 
     @classmethod
     def from_config(cls, point: Point, config: Config, tasks: Sequence[Samples]) -> "Setting":
-        """Make the setting for a point. If the model cannot be built for every task, ``fault`` says why."""
+        """Make the setting for a point (a value for each swept key) and its config.
+
+        If the model cannot be built for the bands and targets of every one of the ``tasks``, ``fault`` says why.
+        """
         try:
             settings = FitSettings.from_config(config)
             model, *_ = (settings.spec.build(samples.task) for samples in tasks)
@@ -53,12 +59,13 @@ class Setting:
 
     @property
     def overrides(self) -> list[str]:
-        """The point's values as ``key=value`` overrides."""
+        """The swept values as ``key=value`` overrides."""
         return [f"{key}={format_value(value)}" for key, value in self.point.items()]
 
     @cached_property
     def pack_key(self) -> str:
-        """A digest that is equal for settings whose fits can run together in one pack."""
+        """A hash that is equal for settings whose fits can be trained together, in one batched computation (a pack)."""
+        # The values in `per_member`, such as the learning rate, may differ within a pack.
         model = {key: value for key, value in self.config["model"].items() if key not in self.per_member}
         trainer = self.config["trainer"] | ({} if self.epochs else {"max_epochs": None})
         parts = [
@@ -76,7 +83,7 @@ class Setting:
         return digest(self.pack_key, self.per_member, self.config["seed"], self.fault and self.overrides)
 
     def shortened(self, factor: int) -> "Setting":
-        """Return this setting with a network's training divided by ``factor``, for successive halving."""
+        """Return this setting with a network's training length divided by ``factor``, for successive halving."""
         if not self.epochs or factor == 1:
             return self
         config = copy.deepcopy(self.config)
@@ -103,10 +110,13 @@ class Fit:
 
     @property
     def key(self) -> str:
-        """The name of this fit in the journal."""
+        """The name under which this fit's results are saved, so that a resumed search can find them."""
+        # An inner fit, which has `sides`, is used for judging settings.
         role = "outer" if self.sides is None else "judging"
         if self.setting.config["model"]["name"] == "kernel_ridge" and self.member.train.sum() > SKETCHED_ROWS:
-            role += "-sketched"  # 0.1 searched such a kernel in full, and its fits must not mix with these
+            # With so many rows, the kernel's settings are first screened by an approximation. hsinet 0.1 used
+            # none, and its fits must not mix with these.
+            role += "-sketched"
         return f"{self.setting.key}.{self.task}.{role}.{self.member.repeat}.{self.member.fold}"
 
 
@@ -115,9 +125,10 @@ Job: TypeAlias = Generator[list[Fit], None, T]
 
 
 def run_together(jobs: Sequence[Job[T]]) -> Job[list[T]]:
-    """Advance several jobs in lockstep, and return their results.
+    """Advance several jobs one step at a time, and return their results.
 
-    Their fits can then share packs, and a fit that several jobs need runs only once.
+    A job is a generator that yields the fits that it needs next. The fits of all jobs are yielded in one list, so that
+    they can be trained together, and a fit that several jobs need runs only once.
     """
     results: dict[int, T] = {}
     while len(results) < len(jobs):
@@ -132,7 +143,7 @@ def run_together(jobs: Sequence[Job[T]]) -> Job[list[T]]:
 
 
 def read_outer_fit(journal: Journal, fit: Fit) -> FitResults:
-    """Read a finished outer fit from the journal, as a pack of one member."""
+    """Read the predictions, diagnostics and any weights of one outer fit from ``journal``, the finished fits."""
     arrays = journal.fits[fit.key]
     diagnostics = _arrays_with_prefix(arrays, "shown/")
     state = _arrays_with_prefix(arrays, "state/")
@@ -157,7 +168,10 @@ class Scheduler:
     _logged: set[str] = field(default_factory=set)  # the keys of the settings that were given to the logger
 
     def run(self, job: Job[T]) -> T:
-        """Run a job to its end, and return its result. Each distinct fit runs only once."""
+        """Run a job (a generator that yields the fits that it needs next) to its end, and return its result.
+
+        Each distinct fit runs only once.
+        """
         asked: set[str] = set()
         while True:
             try:
@@ -168,7 +182,11 @@ class Scheduler:
             self._fit(list(fits.values()))
 
     def _fit(self, fits: Sequence[Fit]) -> None:
-        """Run those fits that the journal lacks, in batches that share a task and a pack key, and record them."""
+        """Run the fits that are not yet in the journal (the store of finished fits), and add their results to it.
+
+        Fits with the same targets and the same ``pack_key`` form a batch, and can be trained together. Learning curves
+        go to the user's logger, if there is one.
+        """
         by_pack: dict[tuple[str, int], dict[str, list[Fit]]] = {}
         for fit in fits:
             by_pack.setdefault((fit.setting.pack_key, fit.task), {}).setdefault(fit.setting.key, []).append(
@@ -189,7 +207,10 @@ class Scheduler:
         self._log_finished(unlogged)
 
     def _start_logging(self, fits: Sequence[Fit]) -> dict[str, list[Fit]]:
-        """Return, by setting's key, the fits of the settings that are new to the logger, and mark them as logged."""
+        """Return the fits whose learning curves must still go to the user's logger, by their setting's key.
+
+        Those settings are added to ``_logged``, so that each is returned only once.
+        """
         unlogged: dict[str, list[Fit]] = {}
         for fit in fits:
             if self._is_logged(fit.setting) and fit.setting.key not in self._logged:
@@ -222,7 +243,10 @@ class Scheduler:
                 log_curves(by_task)
 
     def _request(self, batch: Sequence[Fit]) -> FitRequest:
-        """Return the dispatcher's request for a batch of fits. Only a refit on all rows keeps its weights."""
+        """Return the request that tells a worker to run a batch of fits. Only a refit on all rows keeps its weights.
+
+        The request also marks the fits that are already finished.
+        """
         members = []
         for fit in batch:  # a swept seed changes the starting weights, never the outer folds
             seed = (fit.member.seed + 2 * (fit.setting.config["seed"] - self.seed)) % 2**32
@@ -234,7 +258,11 @@ class Scheduler:
         )
 
     def _arrays_to_keep(self, fit: Fit, fitted: FitResults, index: int) -> Arrays:
-        """Return what the journal stores of one fit, which is member ``index`` of the ``fitted`` pack."""
+        """Return the arrays to save for one fit, which has position ``index`` among the ``fitted`` results.
+
+        An inner fit (one with ``sides``) keeps sums of errors: ``tally`` for each held-out set, and ``bundles`` for
+        fixed sets of groups. An outer fit keeps its predictions, and its weights if it has any.
+        """
         samples = self.tasks[fit.task]
         predictions = fitted.predictions[index]
         arrays = {"seconds": np.array(fitted.seconds / len(fitted.predictions))}

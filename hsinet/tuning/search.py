@@ -32,9 +32,8 @@ class Candidate:
     """One trial of a search: a setting, and its loss in each round (rung) of successive halving."""
 
     setting: Setting
-    rungs: list[tuple[Setting, float]] = field(
-        default_factory=list
-    )  # for each round: the shortened setting, and its loss
+    # For each round: the shortened setting, and its loss.
+    rungs: list[tuple[Setting, float]] = field(default_factory=list)
     dropped: bool = False  # whether successive halving stopped it early
 
     @property
@@ -72,7 +71,7 @@ def successive_halving(settings: Sequence[Setting], score: Score, factor: int | 
     return trials
 
 
-_TPE_BATCH = 8  # settings proposed at once, so that they can share packs
+_TPE_BATCH = 8  # settings proposed at once, so that they can be trained together
 
 
 class Search:
@@ -85,6 +84,7 @@ class Search:
     """
 
     def __init__(self, space: SearchSpace, models: Sequence[Choice], tasks: Sequence[Samples]) -> None:
+        """Choose the search method and the number of settings. Raise InputError for a grid that cannot be run."""
         self.space = space
         self.models = models
         self.tasks = tasks
@@ -99,7 +99,8 @@ class Search:
         interval = next((dimension for dimension in swept.values() if dimension.interval), None)
         if interval and self.method == "grid":
             raise InputError(
-                f"A grid cannot hold the interval in {interval.line}. List values, or use sweep.search=random."
+                f"A grid search cannot use the interval in {interval.line}. "
+                "List the values with commas between them, or use sweep.search=random."
             )
         if self.method == "auto":
             self.method = "random" if interval else "grid"
@@ -132,9 +133,8 @@ class Search:
                 if "whole number" in setting.fault and "interval(" in "".join(self.lines):
                     message += " Write int(interval(...)) for whole numbers."
                 raise InputError(message)
-        distinct = {
-            setting.key: setting for setting in reversed(settings)
-        }  # the earliest of equal settings wins
+        # Of equal settings, the earliest is kept.
+        distinct = {setting.key: setting for setting in reversed(settings)}
         return list(distinct.values())[::-1]
 
     @property
@@ -144,9 +144,8 @@ class Search:
             return True
         keys = (self._make_setting(*place).key for place in self.space.grid(self.models))
         first = next(keys)
-        return (
-            any(key != first for key in keys) or len(self.first) > 1
-        )  # `self.first` refuses an invalid value
+        # Reading `self.first` raises InputError if a value is invalid.
+        return any(key != first for key in keys) or len(self.first) > 1
 
     def run(self, score: Score) -> Job[list[Candidate]]:
         """Run the search, with ``score`` to get the settings' losses, and return all its trials."""
@@ -159,6 +158,7 @@ class Search:
         """Draw up to ``count`` distinct settings at random."""
         rng = np.random.default_rng([self.settings.seed, 4])
         found = {}
+        # Draws may repeat, so make up to 100 for each setting that is wanted.
         for _ in range(100 * count):
             model = self.models[int(rng.integers(len(self.models)))]
             setting = self._make_setting(
@@ -204,7 +204,10 @@ class Search:
         return proposal, self._make_setting(model, point)
 
     def _make_setting(self, model: Choice, point: Point) -> Setting:
-        """Return the cached setting of a model at a point. Values that have no effect there are removed."""
+        """Return the cached setting of a model at a point (a value for each swept key).
+
+        Values that have no effect at that point are removed.
+        """
         key = f"{model} {format_value(point)}"
         if key not in self._built:
             point, config = self.space.effective(model, point)
@@ -238,7 +241,7 @@ def _report_to_optuna(study: "optuna.Study", proposal: "optuna.Trial", trial: Ca
 
 
 def _suggest(proposal: "optuna.Trial", name: str, dimension: Dimension) -> Any:
-    """Let Optuna choose a value of one dimension, as its parameter ``name``."""
+    """Let Optuna choose a value for one swept setting (``dimension``), as its parameter ``name``."""
     span = dimension.interval
     if span:
         if isinstance(span.low, int):

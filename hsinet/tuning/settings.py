@@ -84,4 +84,4 @@ class SearchSpace(Protocol):
         """Yield every model with every combination of its swept values."""
 
     def effective(self, model: Choice, point: Point) -> tuple[Point, Config]:
-        """Return a point without the values that have no effect there, and its config."""
+        """Return a point (a value for each swept key) without the values that have no effect, and its config."""

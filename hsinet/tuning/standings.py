@@ -15,9 +15,10 @@ _ROUNDING = 1e-13  # losses are near 1, so smaller differences are float64 round
 
 
 def refuse_ties(searches: Iterable[pd.DataFrame], note: Callable[[str], None], journal: Journal) -> None:
-    """Raise InputError if all trials of every search have the same loss, and discard the journal.
+    """Raise InputError if, in every search, all trials have the same loss.
 
-    If only some swept settings make no difference, ``note`` names them. ``searches`` has each search's trials.
+    The ``journal`` (the fits saved for resuming) is then deleted. If only some swept settings make no difference,
+    ``note`` names them. ``searches`` has each search's table of trials.
     """
     matters: dict[str, bool] = {}
     is_tied = []
@@ -46,7 +47,7 @@ def refuse_ties(searches: Iterable[pd.DataFrame], note: Callable[[str], None], j
 
 
 def _with_best_treatment(trials: pd.DataFrame) -> pd.DataFrame:
-    """Return only the trials that use the winner's treatment of the spectra.
+    """Return only the trials that use the same treatment (preprocessing) as the best trial.
 
     The user did not ask to sweep the treatments, so a tie between them is no mistake.
     """
@@ -63,15 +64,18 @@ def rank_models(
 ) -> list[str]:
     """Return the names of the models that trained, best first over all targets. Note those that diverged.
 
-    ``judged`` converts a model's held-out predictions to the ones by which it is ranked.
+    ``judged`` converts a model's held-out predictions to the ones by which it is ranked. If all models diverged, or no
+    swept value makes a difference, delete the ``journal`` (the fits saved for resuming) and raise InputError.
     """
     trained = {name: tuned for name, tuned in results.items() if tuned}
     if not trained:
         journal.discard()
-        raise InputError(f"Training {', '.join(results)} diverged. Lower model.lr.")
+        raise InputError(f"Training {', '.join(results)} diverged. Lower model.lr, as in model.lr=0.001.")
     refuse_ties([tuned.trials for tuned in trained.values()], note, journal)
     for name in sorted(results.keys() - trained.keys()):
-        note(f"{name} failed: its training diverged, so it is left out. Lower model.lr.")
+        note(
+            f"{name} failed: its training diverged, so it is left out. Lower model.lr, as in model.lr=0.001."
+        )
     return sort_by_relative_loss(
         {
             name: judged([held for task in tuned.validated for held in task.held_out])

@@ -264,7 +264,7 @@ def test_a_pair_of_values_that_cannot_go_together_is_a_failed_trial(table):
         ("model.lr=range(0.1", "Cannot read model.lr"),
         ("model.lr=range(5,1)", "gives no values"),
         ("model.lr=tag(log,interval(0,1))", "start above 0"),
-        ("model.lr=interval(0,1) sweep.search=grid", "A grid cannot hold"),
+        ("model.lr=interval(0,1) sweep.search=grid", "A grid search cannot use"),
         ("model.lr=0.1,1 sweep.search=bayes", "sweep.search cannot be"),
         ("model.batch_size=interval(8,64)", "int(interval("),
         ("model.lr=1e5,1e6", "diverged with every setting"),

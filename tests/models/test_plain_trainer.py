@@ -298,7 +298,7 @@ def test_mistakes_are_named(table, tmp_path):
     fitter = fitted(model := PLS(), lignin(table), tmp_path)
     with pytest.raises(InputError, match=r"\(rows, 48\), not \(2, 47\)"):
         model(torch.zeros(2, 47))
-    with pytest.raises(InputError, match="fitted on 'lignin', but the data hold 'cellulose'"):
+    with pytest.raises(InputError, match="fitted on 'lignin', but the data have 'cellulose'"):
         fitter.test(model, lignin(table, target="cellulose"))
 
 

@@ -172,7 +172,7 @@ def test_a_users_trainer_does_not_replace_its_steps_either(trial_table, mine):
     from my_lit import Level
 
     model, data = OwnModule(lambda *shape: Level(*shape, 1.0)), TableDataModule(trial_table, target="lignin")
-    with pytest.raises(InputError, match="to the Trainer itself"):
+    with pytest.raises(InputError, match=r"Pass it directly to trainer\.fit"):
         Trainer(logger=False, enable_checkpointing=False, accelerator="cpu").fit(model, data)
 
 
