@@ -70,6 +70,7 @@ class Extraction:
     def __init__(
         self, settings: ExtractSettings, record: Record, table: Path | None, write: TableWriter | None = None
     ) -> None:
+        """Build the region of interest, and load any rows that an earlier extraction cached beside the table."""
         self.settings = settings
         self.record = record
         self.table = table
@@ -93,8 +94,8 @@ class Extraction:
         record = read_record(path) if path.is_file() else None
         if record is None:
             raise InputError(
-                f"{table} is not a table that extract wrote, or {record_folder(path).name} is not beside it. "
-                "Run hsinet extract first."
+                f"{table} is not a table that extract wrote, or its folder {record_folder(path).name} is not beside "
+                "it. Make the table first, as in: hsinet extract scans/ --out spectra.csv"
             )
         settings = settings_from_record(record.settings, record_file(path), config_dir)
         opened = cls(settings, replace(record, settings=settings.recorded()), path, write)
@@ -104,7 +105,8 @@ class Extraction:
             )
         if opened.has_centroids:
             opened.use_centroids(read_centroids(centroids_file(path)))
-        # This happens after an interrupted review. Two checksums mean that writing the table was interrupted.
+        # Rows are out of date after an interrupted review. The record (the stored settings and list of scans) has
+        # two checksums of the table if writing the table was interrupted.
         if opened._stale_stamps().keys() - record.failures.keys() or len(record.checksums) > 1:
             opened.update_stale_scans()
         return opened
@@ -136,28 +138,35 @@ class Extraction:
         return self.remembered.get(name) or self.saved.read(name)
 
     def measure(self, name: str, corrections: Corrections, scan: Scan | None = None) -> Measurement:
-        """Segment and average the scan ``name`` with the given corrections, without saving anything.
+        """Find the regions of the scan ``name`` with a reviewer's corrections, and average their spectra.
 
-        Pass ``scan`` if it is open already.
+        Nothing is saved. Pass ``scan`` if it is open already.
         """
         return self._measure(name, corrections, scan, for_saving=False)[0]
 
     def update(self, name: str, scan: Scan | None = None) -> Measurement:
-        """Measure the scan ``name`` with its saved corrections, replace its rows, and write the table."""
+        """Segment and average the scan ``name`` with its saved corrections, replace its rows, and write the table.
+
+        If the reviewer has just accepted the scan, the checksum of the accepted masks is saved in its corrections.
+        """
         measured, rows = self._measure(name, self.corrections(name), scan, for_saving=True)
         saved = self.corrections(name)
-        if saved.verdict == "accepted" and not saved.seen:  # record which masks were accepted
+        if saved.verdict == "accepted" and not saved.seen:  # `seen` is the checksum of the accepted masks
             self.saved.write(name, replace(saved, seen=rows.masks))
         self._store_rows(name, rows, self._input_stamp(name))
         self._write_table()
         return measured
 
     def refresh(self) -> Extracted:
-        """Read every scan that is new, or whose files, settings or corrections changed. Write and return the table."""
-        earlier = read_record(self.table) if self.table else None
+        """Read every scan that is new, or whose files, settings or corrections changed. Write and return the table.
+
+        A scan that cannot be read is left out, and listed in the result's ``failures``.
+        """
+        earlier = read_record(self.table) if self.table else None  # the last extraction's settings and scans
         if earlier:
             earlier_corrections = SavedCorrections.from_record(self.table, earlier)
-            if earlier_corrections != self.saved:  # they were made for another kind of region
+            # Corrections that were made with another roi= are kept for that roi, and are not applied.
+            if earlier_corrections != self.saved:
                 self.record.notes += earlier_corrections.set_aside(list(earlier.sources))
         self.record.failures = {}
         stale = self._stale_stamps()
@@ -182,12 +191,15 @@ class Extraction:
         if failures:
             raise InputError(
                 f"{self.table} is not up to date: the earlier rows of {first_few(list(failures))} are still in it. "
-                f"{next(iter(failures.values()))} Fix that and try again, or stop and run extract again "
-                "to leave such scans out."
+                f"{next(iter(failures.values()))} Fix that and try again. Or stop, and run hsinet extract again, "
+                "which leaves out the scans that cannot be read."
             )
 
     def use_centroids(self, centroids: Centroids) -> None:
-        """Give the region of interest these k-means centroids. Rows cached with other centroids become stale."""
+        """Give the region of interest these k-means centroids.
+
+        Their checksum becomes part of the cache's key, so rows that were cached with other centroids are out of date.
+        """
         self.reader.roi.centroids = centroids  # type: ignore[attr-defined]
         digest = hashlib.sha256(centroids.spectra.tobytes() + centroids.plant.tobytes()).hexdigest()
         self._settings_stamp = json.dumps([_VERSION, result_settings(self.record), digest], sort_keys=True)
@@ -200,8 +212,10 @@ class Extraction:
         centroids = getattr(self.reader.roi, "centroids", None)
         if not (centroids and self.table and all(0 <= number < len(centroids.spectra) for number in marks)):
             raise InputError(f"{self.table} has no clusters numbered {sorted(marks)}.")
+        # Before the masks change, save each scan's plant numbers and the checksum of its accepted masks.
         for name in self.scans:
             self.saved.pin(name, self._rows[name])
+        # The `marks` are the reviewer's labels. Only those that differ from the original label are stored.
         merged = {**centroids.marks, **marks}
         changed = {
             cluster: plant for cluster, plant in merged.items() if plant != centroids.labelled[cluster]
@@ -211,14 +225,20 @@ class Extraction:
         self.use_centroids(marked)
 
     def _stale_stamps(self) -> dict[str, str]:
-        """The current input stamp of each scan whose cached rows are missing or out of date, by the scan's name."""
+        """The current stamp of each scan whose cached rows are missing or out of date, by the scan's name.
+
+        A stamp is a hash of the settings, files and corrections that the rows depend on.
+        """
         stamps = ((name, self._input_stamp(name)) for name in self.record.sources)
         return {
             name: stamp for name, stamp in stamps if name not in self._rows or self._rows[name].stamp != stamp
         }
 
     def _read_scans(self, stamps: dict[str, str]) -> dict[str, str]:
-        """Read the scans named in ``stamps``, and cache their rows with those stamps. Returns each failure's reason."""
+        """Read the scans named in ``stamps``, and cache their rows. Returns each failed scan's error message, by name.
+
+        ``stamps`` gives each scan's hash of its settings, files and corrections, which is cached with its rows.
+        """
         failures = {}
         # The matrix products are small, so BLAS's threads would only compete with those that read scans.
         with progress("Reading scans", len(stamps)) as advance, threadpool_limits(1, "blas"):
@@ -231,8 +251,9 @@ class Extraction:
         return failures
 
     def _read_in_parallel(self, names: list[str]) -> Iterator[tuple[str, ScanRows | str]]:
-        """Read the named scans with the launcher. Yields each name with its rows or an error message, as they
-        finish.
+        """Read the named scans in parallel, on the workers that the setting ``launcher`` chooses.
+
+        As each scan finishes, yields its name with its rows or with an error message.
         """
         jobs = {}
         for name in names:
@@ -249,16 +270,17 @@ class Extraction:
             yield from ((futures[future], future.result()) for future in as_completed(futures))
 
     def _checked_corrections(self, name: str) -> Corrections:
-        """The corrections of the scan ``name``. Raises ``InputError`` if they were made on another file of that
-        name.
+        """The reviewer's corrections of the scan ``name``.
+
+        Raises ``InputError`` if they were made on a different scan with the same name, as the file's checksum shows.
         """
         corrections = self.corrections(name)
         source = self.record.sources[name]
         earlier = self._rows.get(name)
         if self.table and earlier and corrections.is_reviewed and earlier.content != content_digest(source):
             raise InputError(
-                f"{corrections_file(self.table, name)} was made for another scan than {source.file}, with the "
-                "same name. Delete that corrections file, or choose another --out."
+                f"{corrections_file(self.table, name)} was made for another scan than {source.file}, although both "
+                "have the same name. Delete that corrections file, or write to another table, as in --out new.csv."
             )
         return corrections
 
@@ -289,7 +311,10 @@ class Extraction:
         return hashlib.sha256(f"{self._settings_stamp}{states}".encode() + corrected).hexdigest()
 
     def _store_rows(self, name: str, rows: ScanRows, stamp: str) -> None:
-        """Keep a scan's rows with their input stamp, in memory and, if there is a table, in the cache beside it."""
+        """Keep a scan's rows in memory and, if there is a table, in the cache beside it.
+
+        ``stamp`` is the hash of the rows' inputs, and is set on ``rows``. Any earlier failure of the scan is forgotten.
+        """
         rows.stamp = stamp
         self._rows[name] = rows
         self.record.failures.pop(name, None)
@@ -314,7 +339,10 @@ class Extraction:
 
 
 def result_settings(record: Record) -> dict[str, object]:
-    """The settings in an extraction's record that affect its table: all but the launcher and null ``roi`` settings."""
+    """The settings that affect an extracted table, from the ``record`` that is stored beside it.
+
+    The launcher (where the work runs) and the ``roi`` settings that are null are left out.
+    """
     settings = {key: value for key, value in record.settings.items() if key != "launcher"}
     # An earlier release did not know some settings that are now null.
     roi = {key: value for key, value in settings.get("roi", {}).items() if value is not None}
@@ -322,12 +350,12 @@ def result_settings(record: Record) -> dict[str, object]:
 
 
 def choose_centroids(extraction: Extraction, file: Path | str | None, earlier: Record | None = None) -> None:
-    """Choose the k-means centroids for ``roi=seedlings``, give them to the extraction, and save them beside its
-    table.
+    """Choose the k-means centroids for ``roi=seedlings``, give them to the extraction, and save them beside its table.
 
-    In order of preference, they come from the user's ``file``, from the earlier extraction of the same batch (whose
-    record is ``earlier``), or are learnt from the scans. A reviewer's labels stay with the centroids that they were
-    made for.
+    In order of preference, they come from the user's ``file``, from the earlier extraction of the same batch, or are
+    learnt from the scans. ``earlier`` has the settings and scans of that earlier extraction. A reviewer's labels
+    (``marks``) stay with the centroids that they were made for. A note says where the centroids came from, and
+    centroids that are replaced are kept in a backup file.
     """
     table = extraction.table
     record = extraction.record
@@ -375,6 +403,7 @@ def _learn_centroids(extraction: Extraction) -> Centroids:
     stride = len(names) // _CENTROID_SCANS + 1
     scans = []
     errors = []
+    # Try every stride-th scan first, and then the scans between them.
     for name in (name for start in range(stride) for name in names[start::stride]):
         try:
             scan = extraction.scan(name)

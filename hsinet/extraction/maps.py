@@ -31,14 +31,13 @@ if TYPE_CHECKING:  # the maps of indices need no torch
     from hsinet.inference.predictor import PixelModel, Predictor
 
 _SAMPLE_LINES = 8  # lines from which pixels are sampled, to check the scan's unit and noise
-_FINE_SAMPLE = 10_000  # pixels that are searched for some that are like the training spectra
-_DENSE_SHARE = 0.15  # if a mask covers more of some lines, computing them whole is faster than pixel by pixel
+_FINE_SAMPLE = 10_000  # pixels that are sampled to find some that are like the training spectra
+_DENSE_SHARE = 0.15  # if a mask covers more than this share of some lines, it is faster to predict them whole
 # Single pixels are noisier than mean spectra. So the limits on T² and Q rise by a multiple of a quantile of the noise.
 _NOISE_QUANTILE = 0.75
 _NOISE_ALLOWANCE = 4.0
-_ROUNDING = (
-    1e-5  # of a squared norm; allows for rounding in Q, which is a difference of two of those in float32
-)
+# Q is a difference of two squared norms in float32. This share of the first allows for rounding.
+_ROUNDING = 1e-5
 
 
 def keep_single_tissue_parts(model: Predictor) -> tuple[Predictor, list[str]]:
@@ -46,6 +45,7 @@ def keep_single_tissue_parts(model: Predictor) -> tuple[Predictor, list[str]]:
 
     Also returns a note that names the other targets, in a list. Raises ``InputError`` if no target is left.
     """
+    # Each part of the model predicts some of its targets.
     parts = [part for part in model.parts if len(part.input_check.bands.tissues) == 1]
     mapped = [target for part in parts for target in part.model.task.targets]
     others = [target for target in model.targets if target not in mapped]
@@ -53,7 +53,7 @@ def keep_single_tissue_parts(model: Predictor) -> tuple[Predictor, list[str]]:
         return model, []
     note = (
         f"No map of {first_few(others)}: a pixel has one spectrum, but the model needs the spectra of several tissues. "
-        f"To map it, train with a setting such as '+data.tissues.{model.tissues[0]}=[TARGET]'."
+        f"To map a target, train it on one tissue, as in '+data.tissues.{model.tissues[0]}=[TARGET]'."
     )
     if not parts:
         raise InputError(note)
@@ -96,14 +96,14 @@ def model_layers(model: Predictor, scan: Scan, segmentation: Segmentation) -> La
     """The layers of a map of a model's predictions for a scan, with ``outside`` last.
 
     Each tissue's model is applied to that tissue's pixels if the segmentation has it, and otherwise to all labelled
-    pixels.
+    pixels. ``outside`` is 1 where a pixel is unlike the training spectra.
     """
     maps = list(_tissue_maps(model, scan, segmentation))
     _check_mask(scan, segmentation, not any(pixel_map.mask.any() for pixel_map in maps))
     models = [pixel_map.model for pixel_map in maps]
 
     def compute_lines(lines: slice) -> np.ndarray:
-        """All tissues' predictions on these lines, followed by one ``outside`` layer that combines theirs."""
+        """All tissues' predictions on these lines, then one layer that is 1 where any model finds an outlier."""
         pieces = [pixel_map(lines) for pixel_map in maps]
         outside = np.fmax.reduce([piece[..., -1:] for piece in pieces])
         return np.concatenate([*(piece[..., :-1] for piece in pieces), outside], axis=2)
@@ -116,13 +116,17 @@ def model_layers(model: Predictor, scan: Scan, segmentation: Segmentation) -> La
 
 
 def _tissue_maps(model: Predictor, scan: Scan, segmentation: Segmentation) -> Iterator[PixelMap]:
-    """Yield a ``PixelMap`` for each tissue that the model uses, on that tissue's pixels of the scan."""
+    """Yield a ``PixelMap``, which predicts single pixels, for each tissue that the model uses.
+
+    It covers that tissue's pixels of the scan, or all labelled pixels if the segmentation lacks the tissue.
+    """
     for tissue in model.tissues or [""]:
         name = tissue.casefold()
         labels = [region.tissues[name] for region in segmentation.regions if name in region.tissues]
         mask = np.isin(segmentation.labels, labels) if labels else segmentation.labels > 0
         pixel_model, pairs = adapt_model_to_scan(model, scan, mask, tissue or None)
         learnt_from_pixels = model.scan_method and model.scan_method.pixels
+        # Pixels are noisier than the mean spectra of training. The differences between neighbours measure that noise.
         neighbour_differences = None if learnt_from_pixels else np.subtract(*pixel_model.converted(pairs))
         yield PixelMap(scan, mask, pixel_model, neighbour_differences, trained_on_painted_pixels(model))
 
@@ -131,12 +135,13 @@ def _check_mask(scan: Scan, segmentation: Segmentation, is_empty: bool) -> None:
     """Raise ``InputError`` if a scan cannot be mapped, because its masks need review or are empty."""
     if segmentation.waits:
         raise InputError(
-            f"The masks of {scan.file} are a guess. Extract the scan to a table, check it with hsinet review, "
-            "and then give that table instead of the scan."
+            f"The masks of {scan.file} are uncertain. Run 'hsinet extract SCAN --out spectra.csv', check the masks "
+            "with 'hsinet review spectra.csv', and then give that table instead of the scan."
         )
     if is_empty:
         raise InputError(
-            f"The mask of {scan.file} is empty, so there is nothing to map. Run hsinet extract to see the mask."
+            f"The mask of {scan.file} is empty, so there is nothing to map. To see the mask, run "
+            "'hsinet extract SCAN --out spectra.csv'."
         )
 
 
@@ -171,13 +176,14 @@ def _pixels_in_domain(model: Predictor, scan: Scan, mask: np.ndarray) -> np.ndar
     pixels = scan.pixels(step * np.flatnonzero(mask.flat[::step]))
     pixels = pixels[interpolate_missing_bands(pixels, scan.wavelengths)]
     part = model.parts[0]
+    # The distance from the training spectra is scaled so that its limit is 1.
     matched = part.matching(Bands.from_wavelengths(scan.wavelengths), "the cube").apply(pixels)
     return pixels[part.input_check.distance(matched) <= 1] if len(pixels) else pixels
 
 
 def class_layers(model: PixelModel) -> dict[str, slice]:
     """For each classification target of a model, the slice of the map's layers that holds its class probabilities."""
-    tasks = [part.model.task for part in model.parts]
+    tasks = [part.model.task for part in model.parts]  # each is some numeric targets, or one with classes
     ends = np.cumsum([task.outputs for task in tasks])
     return {
         task.targets[0]: slice(end - task.outputs, end)
@@ -190,8 +196,8 @@ def _sample_with_neighbours(scan: Scan, mask: np.ndarray) -> tuple[np.ndarray, n
     """Sample usable pixels under ``mask`` from a few lines of a scan.
 
     Returns:
-        Their (pixels, bands) spectra, and the (2, pairs, bands) spectra of those whose right neighbour is also
-            usable and under the mask, with that neighbour.
+        Their (pixels, bands) spectra, and (2, pairs, bands) pairs of spectra. A pair is a sampled pixel and its right
+            neighbour, if that neighbour is also usable and under the mask.
     """
     lines = np.flatnonzero(mask.any(axis=1))
     places = [np.empty(0, int)]
@@ -256,6 +262,7 @@ class PixelMap:
         neighbour_differences: np.ndarray | None,
         hide_outliers: bool = False,
     ) -> None:
+        """Prepare the outlier test for each part of the model, and find the columns without dead detector elements."""
         self._class_layers_to_hide = list(class_layers(model).values()) if hide_outliers else []
         self.scan = scan
         self.mask = mask
@@ -277,10 +284,12 @@ class PixelMap:
     def __call__(self, lines: slice) -> np.ndarray:
         """Predict these lines, as (lines, samples, layers + 1) float32 with the layer ``outside`` last.
 
-        Pixels that are off the mask or unusable are NaN.
+        ``outside`` is 1 for a pixel that is unlike the training spectra. Pixels that are off the mask or unusable are
+        NaN.
         """
         wanted = self.mask[lines]
         complete = wanted & self._complete_columns
+        # A linear model predicts whole lines at once if the mask covers enough of them. The rest is done by pixel.
         if self.model.linear and complete.mean() > _DENSE_SHARE:
             values = self._predict_lines(self.scan.raw(lines))
             values[~complete] = np.nan
@@ -318,7 +327,10 @@ class PixelMap:
         return values
 
     def _predict_pixels(self, pixels: np.ndarray) -> np.ndarray:
-        """The map's (pixels, layers + 1) values, with ``outside`` last, for calibrated spectra that lack no band."""
+        """Predict (pixels, bands) calibrated spectra that lack no band, and return (pixels, layers + 1) values.
+
+        The last column is 1 for a pixel that is unlike the training spectra, and otherwise 0.
+        """
         converted = self.model.converted(pixels)
         outputs, outside = zip(*(part.compute_pixels(converted) for part in self._projections), strict=True)
         layers = outputs if self.model.linear else [self.model(converted)]
@@ -326,16 +338,16 @@ class PixelMap:
 
 
 class _Projection:
-    """Tests whether pixels are like one task's training spectra and, for a linear model, predicts them, in float32.
+    """Tests whether pixels are like a model's training spectra and, for a linear model, predicts them, in float32.
 
     One matrix product of the autoscaled pixels gives their principal component scores, their projection on the
     training mean, and the predictions.
 
     Args:
         scan: The cube.
-        check: The task's bands and the domain of its training spectra.
+        check: The model's bands and the domain of its training spectra.
         neighbour_differences: (pairs, bands) differences that show the pixels' noise, or None.
-        linear: The task's weights (used bands, outputs) and intercepts, if its model is linear.
+        linear: The model's weights (used bands, outputs) and intercepts, if it is linear.
         unit: The factor from the scan's unit to the model's, for :meth:`compute_lines`.
     """
 
@@ -347,6 +359,7 @@ class _Projection:
         linear: tuple[np.ndarray, np.ndarray] | None,
         unit: float,
     ) -> None:
+        """Build the projection matrix and the limits on T² and Q. The limits are raised by the pixels' noise."""
         domain = check.domain
         self._scan = scan
         self._unit = unit
@@ -360,7 +373,7 @@ class _Projection:
         self._score_weights = score_weights.astype(np.float32)
 
         length = np.linalg.norm(domain.mean)
-        self._min_norm = length / MAX_SCALE_RATIO
+        self._min_norm = length / MAX_SCALE_RATIO  # a pixel with a smaller norm is too dark
         weights, intercepts = linear or (np.empty((len(domain.mean), 0)), np.empty(0))
         directions = np.vstack([domain.mean / (length or 1), weights.T])
         self._matrix = np.vstack([domain.axes.T, directions * domain.std]).astype(np.float32)
@@ -368,6 +381,7 @@ class _Projection:
 
         self._limits = domain.limits
         if neighbour_differences is not None and len(neighbour_differences):
+            # The difference of two pixels has √2 times the noise of one.
             noise = self._matching.apply(neighbour_differences) * self._gain / np.float32(np.sqrt(2))
             statistics = np.vstack(self._t2_and_q(*self._project(noise[None])))
             self._limits = self._limits + _NOISE_ALLOWANCE * np.quantile(statistics, _NOISE_QUANTILE, axis=1)
@@ -381,8 +395,10 @@ class _Projection:
             self._stored_gain = (gain / domain.std).astype(np.float32)
 
     def compute_pixels(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For (pixels, bands) spectra in the model's unit: the (pixels, outputs) predictions, and a mask of
-        outliers.
+        """Predict (pixels, bands) spectra that are in the model's unit, and find the outliers among them.
+
+        Returns the (pixels, outputs) predictions, and a mask of the pixels that exceed the limit on T² or Q or are too
+        dark. A model that is not linear has no outputs here.
         """
         x = self._matching.apply(pixels)
         outputs, outside, _ = self._outputs_and_flags(*self._project(self._autoscale(x)[None]))
@@ -391,7 +407,8 @@ class _Projection:
     def compute_lines(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Predict and test stored (lines, samples, bands) values, in pieces that fit the CPU's cache.
 
-        Returns the predictions and the two masks of :meth:`_outputs_and_flags`.
+        Returns the (lines, outputs, samples) predictions, a mask of the pixels over the limit on T² or Q, and a mask
+        of those that may be too dark.
         """
         step = max(1, CACHED_VALUES // raw[0].size)
         pieces = (self._autoscale_stored(raw[start : start + step]) for start in range(0, len(raw), step))
@@ -409,6 +426,7 @@ class _Projection:
         if self._matching.selection is None:
             pixels = self._scan.apply_references(raw.astype(np.float32)).reshape(-1, raw.shape[2])
             return self._autoscale(self._unit * self._matching.apply(pixels)).reshape(*raw.shape[:2], -1)
+        # The model's bands are among the scan's. So calibration and autoscaling are one subtraction and one product.
         z = raw[..., self._matching.selection].astype(np.float32)
         z -= self._stored_mean
         z *= self._stored_gain
@@ -423,6 +441,7 @@ class _Projection:
 
     def _t2_and_q(self, products: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Hotelling's T² and the Q residual of each pixel, as (lines, samples), from the results of ``_project``."""
+        # The first rows of `products` are the principal component scores. `squares` is each pixel's squared norm.
         sums = self._score_weights @ np.square(products[:, : -len(self._offsets)])
         return sums[:, 0], (1 - _ROUNDING) * squares - sums[:, 1]
 

@@ -44,9 +44,9 @@ _ROI_OF_COLUMN = {
 def find_scan_method(sources: Iterable[object], table: Table) -> ScanMethod | None:
     """Find out how ``table``, read from the files or DataFrames ``sources``, was extracted from scans; else None.
 
-    The method comes from the record that ``extract`` wrote beside the table. An edited or renamed copy is recognised
-    by its spectra, among the records in its folder and in the current folder. Without any record, the table's columns
-    still show the kind of region.
+    The method comes from the record (the settings and list of scans) that ``extract`` stored beside the table. An
+    edited or renamed copy of the table is recognised by its spectra, among the records in its folder and in the
+    current folder. Without any record, the table's columns still show the kind of region.
     """
     if not len(table.bands):
         return None
@@ -76,11 +76,11 @@ def build_scan_method(
 ) -> ScanMethod:
     """Collect what a saved model must remember of an extraction: its settings, centroids and corrections.
 
-    ``corrections`` and ``rows`` look up a scan's corrections and its cached rows, by the scan's name.
+    ``record`` has the extraction's settings and its list of scans. ``corrections`` and ``rows`` look up a reviewer's
+    corrections of a scan and its cached rows, by the scan's name.
     """
-    corrected: dict[
-        str, dict[str, Corrections]
-    ] = {}  # by the file's stem, then by the checksum of its content
+    # By the file's stem, then by the checksum of its content.
+    corrected: dict[str, dict[str, Corrections]] = {}
     for name, source in record.sources.items():
         if name in record.failures:
             continue
@@ -95,12 +95,13 @@ def build_scan_method(
 
 
 def note_other_region(method: ScanMethod | None, given: ScanMethod | None, table: Table) -> None:
-    """Add a note to ``table`` if its kind of region (in ``given``) differs from that of a model's training scans.
+    """Add a note to ``table`` if it was extracted with another ``roi=`` than a model's training table was.
 
-    ``method`` is how the model's training table was extracted.
+    ``method`` is how the training table was extracted, and ``given`` is how ``table`` was.
     """
     if method is None or not method.settings or method.pixels or given is None:
         return
+    # With roi=auto, the column roi says which kind of region each scan got.
     kinds = set(table.facts["roi"]) if given.roi == "auto" and "roi" in table.facts else {given.roi}
     if method.roi not in ("auto", given.roi) and kinds != {method.roi}:
         table.note(
@@ -111,7 +112,10 @@ def note_other_region(method: ScanMethod | None, given: ScanMethod | None, table
 
 
 def _readable_records(tables: Iterable[Path]) -> Iterator[tuple[Path, Record]]:
-    """Yield each of these table files that has a readable ``extract`` record beside it, with that record."""
+    """Yield each of these table files with its record, skipping those that have no readable record.
+
+    A record is the settings and list of scans that ``extract`` stores beside a table.
+    """
     for table in dict.fromkeys(tables):
         with suppress(InputError, OSError):  # a damaged record may belong to an unrelated table
             if record_folder(table).is_dir() and (record := read_record(table)):
@@ -120,6 +124,7 @@ def _readable_records(tables: Iterable[Path]) -> Iterator[tuple[Path, Record]]:
 
 def _stored_method(table: Path, record: Record) -> ScanMethod:
     """Read how a table was extracted from the files that ``extract`` stored beside it."""
+    # "own" is a class of the user's, which may use centroids too.
     has_centroids = record.settings["roi"][KIND] in ("seedlings", "own") and centroids_file(table).is_file()
     centroids = read_centroids(centroids_file(table)) if has_centroids else None
     saved = SavedCorrections.from_record(table, record)
@@ -161,6 +166,7 @@ def _method_from_columns(table: Table) -> ScanMethod | None:
     """Infer a table's kind of region from the columns that ``extract`` writes; None if ``extract`` did not write it."""
     names = list(table.facts)
     has_pixel_rows = "pixel_scan" in names
+    # For images, extract writes the column review, and either pixel_scan (pixels) or dead_pixels (mean spectra).
     if "review" not in names or not (has_pixel_rows or "dead_pixels" in names):
         return None
     written = names[: names.index("review")]  # later columns may be the user's own

@@ -56,7 +56,7 @@ class PlotPiece(NamedTuple):
     plot: int  # its number in the field
     box: Window  # its bounding box in the mosaic
     scan: Scan  # of the box
-    inside: np.ndarray  # (lines, samples) of the box: which pixels the polygon holds
+    inside: np.ndarray  # (lines, samples) of the box: which pixels lie inside the polygon
 
 
 class PieceMasks(NamedTuple):
@@ -87,6 +87,7 @@ class Plots:
     id_field: str | None = None
     file: Path | None = None
 
+    # The rule refuses a setting that the user typed but that would have no effect.
     idle_rules = (
         IdleRule("roi.min_ndvi", lambda use: use.lacks("ndvi"), "without a red and an infrared band."),
     )
@@ -98,19 +99,22 @@ class Plots:
     def field(self, scan: Scan) -> "Field":
         """Read the polygons, and place them on a georeferenced scan."""
         if self.file is None:
-            raise InputError(f"The plots of {scan.file} are unknown. Name their polygons with --plots.")
+            raise InputError(
+                f"The plots of {scan.file} are unknown. Give their polygons, as in --plots plots.geojson."
+            )
         place = cube_georeference(scan.cube.header) if scan.cube else None
         if place is None:
             raise InputError(
                 f"{scan.file} has no georeference, so the plots cannot be placed on it. Export the mosaic as a "
-                "GeoTIFF, or as ENVI with map info. For a scan in the lab, draw a --mask."
+                "GeoTIFF, or as ENVI with map info. For a scan in the lab, paint a label image and use --mask mask.png."
             )
         polygons = read_polygons(self.file, self.id_field, self.layer)
         return Field(self, scan, polygons, _to_pixel_coordinates(polygons, place, self.file, scan))
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
-        """The plots as a label image, for maps and sampled pixels. Where two plots overlap, the later one gets the
-        pixels.
+        """The plots as a label image, for maps and sampled pixels.
+
+        Where two plots overlap, the later one gets the pixels.
         """
         plots = self.field(scan)
         plots.measure()
@@ -127,7 +131,7 @@ def _to_pixel_coordinates(
     """Transform the polygons' corners from their coordinate system to the scan's pixels, as (sample, line).
 
     ``place`` is the scan's georeference, and ``file`` names the polygons in messages. Raises ``InputError`` if no
-    plot lies on the scan.
+    plot lies on the scan. If the scan names no coordinate system, a note is added to ``polygons``.
     """
     import rasterio
     from rasterio.warp import transform
@@ -140,7 +144,9 @@ def _to_pixel_coordinates(
     rings = [ring for shape in polygons.shapes for part in shape for ring in part]
     x, y = np.concatenate(rings).T
     if place.crs is None:
-        polygons.notes.append("The mosaic names no coordinate system, so that of the plots is assumed.")
+        polygons.notes.append(
+            "The mosaic names no coordinate system, so it is assumed to use the same one as the plots."
+        )
     elif polygons.crs != place.crs:
         try:
             with rasterio.Env():  # without it, GDAL prints its errors too
@@ -161,10 +167,10 @@ def _to_pixel_coordinates(
             place.transform, np.array([0, 0, samples, samples]), np.array([0, lines, 0, lines])
         )
         raise InputError(
-            f"No plot of {file} lies on {scan.file}. In the mosaic's coordinates ({_crs_name(place.crs)}), it covers "
-            f"{_describe_extent(*edges)}, and the plots cover {_describe_extent(x, y)}. Check that they show "
-            f"the same field, that the plots are in {_crs_name(polygons.crs)} as their file says, and that x comes "
-            "before y."
+            f"No plot of {file} lies on {scan.file}. In the mosaic's coordinates ({_crs_name(place.crs)}), the mosaic "
+            f"covers {_describe_extent(*edges)}, and the plots cover {_describe_extent(x, y)}. Check that both show "
+            f"the same field, that the plots are in {_crs_name(polygons.crs)} as their file says, and that their "
+            "coordinates give x before y."
         )
     return shapes
 
@@ -179,10 +185,12 @@ def _crs_name(crs: Any) -> str:
     if crs is None:
         return "an unknown system"
     code = crs.to_authority()
+    # Without a code, the name is the first quoted text of the system's WKT description.
     return ":".join(code) if code else crs.to_wkt().split('"')[1]
 
 
 def _describe_extent(x: np.ndarray, y: np.ndarray) -> str:
+    """The range of some points' x and y coordinates, as text for a message."""
     return f"x {x.min():.8g} to {x.max():.8g} and y {y.min():.8g} to {y.max():.8g}"
 
 
@@ -192,7 +200,10 @@ def _full_window(scan: Scan) -> Window:
 
 
 def _bounding_window(shape: list[Polygon], margin: float = 0) -> Window:
-    """The smallest window (line slice, sample slice) round polygons, plus ``margin`` × their longer side all round."""
+    """The smallest window (line slice, sample slice) that contains some polygons.
+
+    ``margin`` widens it on every side, by that share of its longer side.
+    """
     corners = np.concatenate([part[0] for part in shape])
     room = margin * np.ptp(corners, axis=0).max()
     left, top = map(math.floor, corners.min(axis=0) - room)
@@ -215,6 +226,7 @@ def _relative_window(inner: Window, outer: Window) -> Window:
 
 
 def _window_shape(window: Window) -> tuple[int, int]:
+    """The number of lines and of samples in a window (line slice, sample slice)."""
     return window[0].stop - window[0].start, window[1].stop - window[1].start
 
 
@@ -244,10 +256,9 @@ def rasterize(shape: list[Polygon], box: Window) -> np.ndarray:
 
 
 def _add_horizontal_edges(mask: np.ndarray, outline: np.ndarray, box: Window) -> None:
-    """In ``mask``, which covers the window ``box``, set the pixels whose centres lie on a horizontal edge of
-    ``outline``.
+    """Set to true, in ``mask``, the pixels whose centres lie exactly on a horizontal edge of a polygon's outline.
 
-    ``outline`` is (corners, 2), as (sample, line).
+    ``mask`` covers the window ``box``. ``outline`` is (corners, 2), as (sample, line).
     """
     for (x, y), (next_x, next_y) in pairwise(outline.tolist()):
         if y == next_y and y % 1 == 0.5 and box[0].start < y < box[0].stop:
@@ -276,6 +287,7 @@ class PlotSums:
 
     @classmethod
     def empty(cls, plots: int, bands: int) -> "PlotSums":
+        """Sums and counts of zero, for the given numbers of plots and bands."""
         return cls(LabelSums(plots, bands), *np.zeros((4, plots), np.int64))
 
     def merge(self, other: "PlotSums", plots: list[int]) -> None:
@@ -332,7 +344,7 @@ class Field:
                 total.merge(sums, plots)
         if not total.imaged.any():
             raise InputError(
-                f"No plot holds a pixel with data in {self.scan.file}. Look at the plots over the mosaic in a GIS."
+                f"No plot contains a pixel with data in {self.scan.file}. Check in a GIS where the plots lie."
             )
         if self._drops_soil and not total.green.any():
             self._drops_soil = False
@@ -352,15 +364,17 @@ class Field:
         cut = [self.ids[plot] for plot in np.flatnonzero(self._imaged_shares(total) < _MIN_IMAGED_SHARE)]
         if cut:
             self.notes.append(
-                f"Plots that are not wholly on the mosaic, as imaged_share says ({len(cut):,}): {first_few(cut)}."
+                f"Plots that are not wholly on the mosaic ({len(cut):,}): {first_few(cut)}. "
+                "The column imaged_share gives the share of each plot that has data."
             )
         return total
 
     def facts(self, sums: PlotSums, taken: list[str]) -> list[dict[str, Any]]:
         """The table's columns for each plot: its id, its polygon's attributes, ``cover`` and ``imaged_share``.
 
-        An attribute gets the suffix ``_of_plot`` if its name is a number, is in ``taken``, or is a column of
-        ``extract``.
+        ``cover`` is the share of green plants among plant and soil pixels, and ``imaged_share`` is the share of the
+        plot that has data. An attribute gets the suffix ``_of_plot`` if its name is a number, is in ``taken``, or is
+        a column of ``extract``.
         """
         reserved = {*_RESERVED_COLUMNS, *taken}
         with np.errstate(invalid="ignore"):
@@ -379,7 +393,11 @@ class Field:
         return rows
 
     def used_pixels(self) -> Iterator[tuple[PlotPiece, np.ndarray]]:
-        """Yield each piece of each plot, with the mask of its pixels that are averaged. Call ``measure`` first."""
+        """Yield each piece of each plot, with the mask of its pixels that are averaged.
+
+        A piece is the part of a plot in one window of the mosaic. Call ``measure`` first, since it decides whether soil
+        is left out.
+        """
         for window in self._windows():
             if plots := self._plots_in_window(window):
                 for piece in self._pieces(window, self.scan.window(window), plots):
@@ -406,8 +424,9 @@ class Field:
         ).tolist()
 
     def _pieces(self, window: Window, window_scan: Scan, plots: list[int]) -> Iterator[PlotPiece]:
-        """Yield the piece of each of ``plots`` that lies in a window of the mosaic, whose pixels are
-        ``window_scan``.
+        """Yield the part of each of ``plots`` that lies in a window of the mosaic.
+
+        ``window_scan`` has the pixels of that window.
         """
         for plot in plots:
             box = _intersection(self._boxes[plot], window)
@@ -447,9 +466,7 @@ class Field:
         return plots, sums
 
     def _classify_pixels(self, scan: Scan, inside: np.ndarray) -> PieceMasks:
-        """Divide the pixels under the mask ``inside`` into those with data, green plants, soil, and those to
-        average.
-        """
+        """Divide the pixels under ``inside`` into four masks: with data, green plant, soil, and to be averaged."""
         imaged = _pixels_with_data(scan, inside)
         if self._green_test is None:
             return PieceMasks(imaged, None, None, imaged)
@@ -460,9 +477,7 @@ class Field:
         return PieceMasks(imaged, green, soil, imaged & ~soil if self._drops_soil else imaged)
 
     def _imaged_shares(self, sums: PlotSums) -> np.ndarray:
-        """For each plot, the share of its area that has data. Any part beyond the mosaic's edge counts as having
-        none.
-        """
+        """For each plot, the share of its area that has data. Any part beyond the mosaic's edge has no data."""
         areas = sums.inside.astype(float)
         for plot, box in enumerate(self._boxes):
             if _intersection(box, _full_window(self.scan)) != box:
@@ -471,10 +486,9 @@ class Field:
 
 
 def _with_contiguous_bands(scan: Scan) -> Scan:
-    """A copy of a small scan in which each band is contiguous in memory, since NumPy is slow along a short last
-    axis.
+    """A copy of a small scan in which each band is contiguous in memory.
 
-    A scan with many bands, or with that layout already, is returned unchanged.
+    NumPy is slow along a short last axis. A scan with many bands, or with contiguous bands, is returned unchanged.
     """
     values = scan.stored()
     if values.shape[2] > _FEW_BANDS or values.strides[1] == values.itemsize:
@@ -484,10 +498,10 @@ def _with_contiguous_bands(scan: Scan) -> Scan:
 
 
 def _pixels_with_data(scan: Scan, inside: np.ndarray) -> np.ndarray:
-    """Remove from the (lines, samples) mask ``inside`` the pixels in which every band is missing or padding.
+    """The (lines, samples) mask ``inside`` without the pixels in which every band is missing or padding.
 
-    A mosaic's padding has the same value in every band. That value is 0 or, with three or more bands, also negative
-    or white.
+    Padding fills a mosaic outside the imaged area, with the same value in every band. That value is 0 or, with three
+    or more bands, also negative or white.
     """
     stored = scan.stored()
     first = stored[..., scan.bands_in_file[0]]
@@ -552,7 +566,10 @@ class FieldPicture:
         return lines, samples
 
     def add(self, window: Window, subsampled: Scan, used: np.ndarray) -> None:
-        """Draw one window of the mosaic. ``subsampled`` holds its shown pixels, and ``used`` marks those not to dim."""
+        """Draw one window of the mosaic into the picture.
+
+        ``subsampled`` has the window's pixels that the picture shows. Those that are false in ``used`` will be dimmed.
+        """
         inner = _relative_window(window, self.extent)
         place = tuple(
             slice(math.ceil(part.start / self._step), math.ceil(part.stop / self._step)) for part in inner
@@ -561,8 +578,9 @@ class FieldPicture:
         self._left_out[place] = ~used
 
     def jpeg(self) -> bytes:
-        """A JPEG of the mosaic with each plot outlined and, if there is room, named. Soil that is left out is
-        dimmed.
+        """A JPEG of the mosaic with each plot outlined and, if there is room, named.
+
+        Soil that is left out of the mean spectra is dimmed.
         """
         from PIL import Image, ImageDraw, ImageFont
 
@@ -579,6 +597,7 @@ class FieldPicture:
             rings = [((ring - corner) * zoom / self._step).clip(-1e5, 1e5) for part in shape for ring in part]
             for ring in rings:
                 pen.line(ring.ravel().tolist(), MASK_COLOURS[2])
+            # A name needs about 8 pixels of width for each letter, and 14 of height.
             if (np.ptp(rings[0], axis=0) > [8 * len(name), 14]).all() and len(self.ids) <= _MAX_NAMES:
                 pen.text(
                     tuple(rings[0][:-1].mean(axis=0)),

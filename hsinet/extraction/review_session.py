@@ -34,23 +34,29 @@ class ReviewSession:
     """
 
     def __init__(self, extraction: Extraction, table: Path) -> None:
+        """Order the scans for review, and start an empty undo history. Raises ``InputError`` if no scan has masks."""
         if not extraction.scans:
             raise InputError(f"{table} comes from spectrometer files, which have no masks to review.")
         self._extraction = extraction
         self._table = table
         self._confidence = {name: extraction.rows(name).confidence for name in extraction.scans}
         self._names = sorted(self._confidence, key=self._review_order)
-        self._changes: Counter[int | None] = Counter()  # by scan; None counts those that reach every scan
+        self._changes: Counter[int | None] = Counter()  # by scan; the key None is for changes to all scans
         self._undoable: list[_State] = []
         self._redoable: list[_State] = []
-        self._others_stale = False
+        self._others_stale = False  # whether other scans must be read again, because clusters were relabelled
         self._scan = lru_cache(maxsize=2)(extraction.scan)
+        # A scan's result without any corrections.
         self._automatic = lru_cache(maxsize=2)(
             lambda name: extraction.measure(name, Corrections(), self._scan(name))
         )
 
     def listing(self) -> Json:
-        """The table's name, and each scan's name, confidence and verdict, and whether it needs review, for the page."""
+        """The review page's list: the table's name, and an entry for each scan.
+
+        An entry has the scan's name, its masks' confidence, the reviewer's verdict, and ``waits``, which says whether
+        the scan gives no spectra until it is reviewed.
+        """
         scans = [
             {
                 "name": name,
@@ -78,10 +84,11 @@ class ReviewSession:
         return encode_png(scan.preview(display_step(scan)))
 
     def change(self, number: int, change: Json) -> Json:
-        """Apply and save a reviewer's change to the scan at position ``number``, and return the scan's new view.
+        """Apply and save a reviewer's change to the scan at position ``number``, and return the page's new data.
 
-        Besides the keys of ``apply_change``, ``change`` may hold ``everywhere`` (relabel its clusters in all scans),
-        the browser's ``tab``, and the ``revision`` that the tab shows. A change to an old revision is refused.
+        Besides the keys of ``apply_change``, ``change`` may have three keys, which are removed from it. ``everywhere``
+        relabels the clusters in all scans. ``tab`` identifies the browser's tab. ``revision`` is the number of this
+        scan's changes that the tab has seen; if it is out of date, the change is refused.
         """
         name = self._scan_name(number)
         everywhere = change.pop("everywhere", False)
@@ -93,9 +100,10 @@ class ReviewSession:
             )
         before = self._extraction.corrections(name)
         automatic = self._automatic(name).segmentation
+        # pin_corrections stores the plants' numbers and the accepted masks' checksum before the masks change.
         after = apply_change(pin_corrections(before, self._extraction.rows(name)), change, automatic)
         shared = {}
-        if everywhere:
+        if everywhere:  # move these clusters' labels from this scan's corrections to those of all scans
             shared = {cluster: after.clusters[cluster] for cluster in map(int, change.get("clusters", {}))}
             unshared = {cluster: plant for cluster, plant in after.clusters.items() if cluster not in shared}
             after = apply_change(replace(after, clusters=unshared), {}, automatic)
@@ -106,11 +114,11 @@ class ReviewSession:
         return self._build_view(number, after, measurement)
 
     def undo(self, request: Json) -> Json:
-        """Undo the last change, on whichever scan it was made, and return that scan's view."""
+        """Undo the last change, on whichever scan it was made, and return the review page's data for that scan."""
         return self._move_in_history("undo", self._undoable, self._redoable, request)
 
     def redo(self, request: Json) -> Json:
-        """Redo the change that was last undone, and return that scan's view."""
+        """Redo the change that was last undone, and return the review page's data for its scan."""
         return self._move_in_history("redo", self._redoable, self._undoable, request)
 
     def refresh(self) -> Json:
@@ -131,9 +139,9 @@ class ReviewSession:
         return listing | {"lapsed": lapsed}
 
     def _move_in_history(self, word: str, source: list[_State], target: list[_State], request: Json) -> Json:
-        """Undo or redo (as ``word`` says): restore the last state of ``source``, and push the current one on
-        ``target``.
+        """Undo or redo one change, as ``word`` says, and return the review page's data for its scan.
 
+        The last state in the list ``source`` is restored and removed, and the current state is appended to ``target``.
         ``request`` names the browser's ``tab``, and the number of ``changes`` that it has seen. A tab cannot undo
         another tab's change.
         """
@@ -161,10 +169,11 @@ class ReviewSession:
         return not self._needs_review(name), math.inf if confidence is None else confidence
 
     def _revision(self, number: int) -> int:
-        """The number of changes so far that affected the scan at position ``number``. It reveals an outdated browser
-        tab.
+        """The number of changes so far that affected the scan at position ``number``.
+
+        A browser tab that has seen another number is out of date.
         """
-        return self._changes[number] + self._changes[None]
+        return self._changes[number] + self._changes[None]  # None is the key for changes to all scans
 
     def _shared_labels(self, name: str, clusters: dict[int, bool]) -> dict[int, bool]:
         """For each of these clusters, whether it is currently labelled as plant for all scans."""
@@ -182,14 +191,16 @@ class ReviewSession:
             measurement = self._extraction.update(name, scan)
         except Exception:
             self._save(previous)
-            with suppress(InputError, OSError):  # otherwise the next change would write the refused rows
+            # Restore the scan's rows too. Otherwise the next change would write the rows of this failed change.
+            with suppress(InputError, OSError):
                 self._extraction.update(name, scan)
             raise
+        # Count the change for this scan or, under the key None, for all scans.
         self._changes[None if state.shared else state.number] += 1
         return measurement
 
     def _save(self, state: _State) -> None:
-        """Write a state's corrections, and any cluster labels for all scans, to their files."""
+        """Write one scan's corrections to their file, and save any cluster labels for all scans (``state.shared``)."""
         if state.shared:  # this comes first, because it records which masks each scan was accepted with
             self._extraction.mark_clusters(state.shared)
             self._automatic.cache_clear()

@@ -60,21 +60,23 @@ class ScanReader:
         if corrections.shape not in (None, scan.shape):
             raise InputError(
                 f"{source.file} is {scan.shape} in lines and samples, but its corrections were made on a "
-                f"scan of {corrections.shape}. Delete this scan's file in the table's .corrections folder."
+                f"scan of {corrections.shape}. Delete this scan's corrections from the .corrections folder beside "
+                "the table."
             )
         if math.prod(scan.shape) > MAX_MASK_PIXELS:
             raise InputError(
                 f"{source.file} has {math.prod(scan.shape):,} pixels, but masks and maps can have at most "
-                f"{MAX_MASK_PIXELS:,}. Make a table of its plots with --plots, or cut it into parts."
+                f"{MAX_MASK_PIXELS:,}. Make a table of its plots, as with --plots plots.geojson, or cut the image "
+                "into parts."
             )
         segmentation = self.roi_for_scan(source)(scan, corrections)
         if corrections.strokes:
             segmentation = replace(
                 segmentation, labels=segmentation.labels * ~corrections.painted(scan.shape)
             )
-        if _acceptance_is_outdated(
-            corrections, segmentation
-        ):  # the verdict decides whether a scan needs review
+        # If the masks have changed since they were accepted, segment again without that verdict. The scan may then
+        # need review.
+        if _acceptance_is_outdated(corrections, segmentation):
             return self.segment(source, scan, replace(corrections, verdict="unreviewed"))
         return segmentation
 
@@ -98,8 +100,9 @@ class ScanReader:
         )
 
     def add_sampled_pixels(self, rows: ScanRows, scan: Scan, segmentation: Segmentation) -> ScanRows:
-        """Add to a scan's rows a random sample of each region's pixel spectra, if the setting ``pixels`` asks for
-        one.
+        """Return a scan's rows with a random sample of each region's pixel spectra.
+
+        The setting ``pixels`` gives the size of the sample. Without it, the rows are returned unchanged.
         """
         if not self.settings.pixels:
             return rows
@@ -126,7 +129,8 @@ class ScanReader:
         if not len(wavelengths):
             raise InputError(
                 f"{source.file} runs from {first.wavelengths[0]:g} to {first.wavelengths[-1]:g} nm, and no "
-                "band is both within wavelengths= and common to its spectra. Widen the range of wavelengths=."
+                "band is both within wavelengths= and common to its spectra. Give a wider range in nm, as in "
+                "'wavelengths=[350,2500]'."
             )
         values = np.array(
             [[np.interp(wavelengths, spectrum.wavelengths, spectrum.values)] for spectrum in spectra]
@@ -144,7 +148,7 @@ def _acceptance_is_outdated(corrections: Corrections, segmentation: Segmentation
     return (
         corrections.verdict == "accepted"
         and bool(corrections.seen)
-        and corrections.seen != segmentation.digest()
+        and corrections.seen != segmentation.digest()  # `seen` is the checksum of the accepted masks
     )
 
 
@@ -166,7 +170,9 @@ def image_rows(
     facts = []
     if _acceptance_is_outdated(corrections, segmentation):
         corrections = replace(corrections, verdict="unreviewed")
-        notes.append("The masks have changed since they were accepted, and need a new verdict in review.")
+        notes.append(
+            "The masks have changed since they were accepted, and need a new verdict in hsinet review."
+        )
     for region, region_labels in zip(segmentation.regions, labels, strict=True):
         row = {"region": region.name, **region.facts}
         for tissue, count in zip(tissues, means.pixels[region_labels], strict=True):
@@ -175,6 +181,7 @@ def image_rows(
         row["dead_pixels"] = int(means.dead[region_labels].sum())
         if segmentation.confidence is not None:
             row["confidence"] = round(float(segmentation.confidence), 3)
+        # `sizes` has columns that say how far the reviewer's corrections are from the automatic result.
         facts.append(row | {"review": corrections.verdict} | corrections.sizes)
     notes += _left_out_notes(means)
     if corrections.verdict == "rejected":

@@ -1,4 +1,4 @@
-"""The settings of ``extract``: how they are checked, stored in a table's record, and read back from it."""
+"""The settings of ``extract``: how they are checked, stored beside a table (in its *record*), and read back."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +53,7 @@ class ExtractSettings:
     indices: list[str] | None = None
     band_axis: str | None = None
     band_wavelengths: list[float | str] | None = None
+    # Each rule refuses settings that the user typed but that would have no effect.
     idle_rules = (
         IdleRule(
             "roi roi.* pixels",
@@ -149,8 +150,10 @@ class ExtractSettings:
         )
 
     def recorded(self) -> Settings:
-        """These settings as a table's record stores them: kinds for classes, and no optional settings that are
-        unset.
+        """These settings in the form that is stored beside a table.
+
+        A class is stored by its short name, such as ``disc``, and not by its import path. Optional settings that are
+        unset are left out.
         """
         stored = {name: getattr(self, name) for name in PLAIN_SETTINGS}
         stored["roi"] = ROI_KINDS.stored(self.roi)
@@ -177,10 +180,11 @@ def _check_band_wavelengths(bands: object) -> list[float | str] | None:
 
 
 def settings_from_record(stored: Settings, file: Path, config_dir: Path | str | None) -> ExtractSettings:
-    """Check the settings that were stored in the record ``file``, and return them in a form that is safe to build.
+    """Check the settings that ``extract`` stored in ``file``, and return them in a form that is safe to build.
 
-    The launcher is always replaced by the local one, because a cluster's settings hold addresses to connect to and
-    commands to run. ``config_dir`` holds the configs of the user's own classes that may be built.
+    The launcher (where the work runs) is always replaced by the local one, because a cluster's settings contain
+    addresses to connect to and commands to run. ``config_dir`` has the configs of the user's own classes that may be
+    built.
     """
     if not (
         isinstance(stored, dict)

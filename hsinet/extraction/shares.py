@@ -26,14 +26,17 @@ def classifies_pixels(model: object) -> bool:
     """Whether a loaded model is a classifier that was trained on single pixels, and not on mean spectra."""
     if not (isinstance(model, Predictor) and model.scan_method and model.scan_method.pixels):
         return False
+    # Each part of a model predicts either some numeric targets, or one target with classes.
     return any(part.model.task.classes for part in model.parts)
 
 
 def add_shares(model: Predictor, extraction: Extraction, extracted: Extracted) -> None:
     """Classify every pixel of the extraction's regions, and add the share of each class to ``extracted.table``.
 
-    The column ``outside_share`` gives the share of pixels that are unlike the training spectra.
+    The column ``outside_share`` gives the share of pixels that are unlike the training spectra. Notes for the
+    user are added to ``extracted.notes``.
     """
+    # Keep only the parts of the model that predict classes.
     classifier = replace(model, parts=[part for part in model.parts if part.model.task.classes])
     names = [name for name in extraction.record.sources if name not in extraction.record.failures]
     shares = []
@@ -51,19 +54,19 @@ def add_shares(model: Predictor, extraction: Extraction, extracted: Extracted) -
     )
     if trained_on_painted_pixels(model):
         extracted.notes.append(
-            "Pixels that are unlike every painted class, such as soil, count for no class, but in "
+            "Pixels that are unlike every painted class, such as soil, get no class. Their share is in the column "
             f"{_OUTSIDE_SHARE}. If plants are among them, paint more examples and train again."
         )
 
 
 def predict_regions(model: Predictor, table: Table, level: float) -> pd.DataFrame:
-    """Predict each row of a table. If ``add_shares`` added class shares, a row's class is that of most of its
-    pixels.
+    """Predict each row of a table. A row with class shares from ``add_shares`` gets the class with the most pixels.
 
-    The shares are then returned too, and numeric targets are predicted from the mean spectra. Any other table goes
-    to ``model.predict``. ``level`` is the coverage of the prediction intervals.
+    The shares are then returned too, and numeric targets are predicted from the mean spectra. A table without shares
+    goes to ``model.predict``. ``level`` is the coverage of the prediction intervals.
     """
     if _OUTSIDE_SHARE not in table.facts:
+        # extract writes the column dead_pixels only in a table of mean spectra.
         if trained_on_painted_pixels(model) and "dead_pixels" in table.facts:
             raise InputError(
                 f"{table.source} holds mean spectra, but the model classifies single pixels. Give predict the "
@@ -79,6 +82,8 @@ def predict_regions(model: Predictor, table: Table, level: float) -> pd.DataFram
         columns[target] = np.where(is_empty, None, np.array(classes[target], object)[shares.argmax(axis=1)])
         columns |= dict(zip(headers, shares.T, strict=True))
     outside = table.facts[_OUTSIDE_SHARE].to_numpy(float, na_value=np.nan)
+    # A row is flagged as outside if it has no shares, or if over half of its pixels are unlike the training
+    # spectra. A model of painted pixels flags only the first case.
     columns |= {
         _OUTSIDE_SHARE: outside,
         "outside": is_empty if trained_on_painted_pixels(model) else ~(outside <= 0.5),
@@ -93,7 +98,10 @@ def predict_regions(model: Predictor, table: Table, level: float) -> pd.DataFram
 
 
 def _share_columns(model: Predictor) -> dict[str, list[str]]:
-    """For each classification target, the headers of its share columns. With several targets, they name the target."""
+    """For each classification target, the headers of the columns that give each class's share of pixels.
+
+    A header is ``share_CLASS``, or ``share_TARGET_CLASS`` if there are several such targets.
+    """
     tasks = [part.model.task for part in model.parts if part.model.task.classes]
     return {
         task.targets[0]: [
@@ -130,6 +138,7 @@ def _scan_shares(model: Predictor, extraction: Extraction, name: str) -> np.ndar
             for layers in class_layers(pixel_model).values():
                 predicted_class = layers.start + values[has_class, layers].argmax(axis=1)
                 np.add.at(counts, (region[has_class], predicted_class), 1)
+    # A model of painted pixels gives no class to outliers, so they are left out of the class shares.
     classified = pixels - counts[:, -1] if trained_on_painted_pixels(model) else pixels
     with np.errstate(invalid="ignore"):
         return np.column_stack([counts[:, :-1] / classified[:, None], counts[:, -1] / pixels])
@@ -138,7 +147,7 @@ def _scan_shares(model: Predictor, extraction: Extraction, name: str) -> np.ndar
 def _region_images(extraction: Extraction, name: str) -> Iterator[tuple[Scan, np.ndarray]]:
     """Yield the scan ``name`` with a (lines, samples) image of each pixel's table row, or −1 if it is in no region.
 
-    A mosaic is too large for that, and is yielded in parts, one for each piece of a plot.
+    A field's mosaic is too large for one such image. It is yielded in parts, one for each piece of a plot.
     """
     source = extraction.record.sources[name]
     scan = extraction.scan(name)

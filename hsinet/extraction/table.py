@@ -31,7 +31,7 @@ class Extracted:
         table: One row for each region: ``id``, the other columns, then the bands.
         failures: For each scan that is not in the table, the reason.
         notes: What was read, and what was left out.
-        contact_sheet: The page that shows every scan with its masks, if the table was written.
+        contact_sheet: The HTML page that shows every scan with its masks, if the table was written.
         maps: The files of the vegetation indices' maps, if those were asked for.
     """
 
@@ -151,12 +151,12 @@ def _region_facts(
             if row.get("paint") in long_names:
                 row["region"] = row["label"] = long_names[row["paint"]]
             region = row.pop("region")
-            if "well" in row:
+            if "well" in row:  # the scan is a tray of objects, so its id is also the default name of the tray
                 parts.setdefault("tray", scan_id)
             if clash := parts.keys() & {"file", "quantity", *row, *record.settings.get("indices", ())}:
                 raise InputError(
                     f"--id-pattern names {first_few(clash)}, a column that extract writes itself. "
-                    "Use another name in the pattern."
+                    "Use another name between the braces in the pattern."
                 )
             row_id = f"{scan_id}_{region}" if region else scan_id
             facts.append({"id": row_id, "file": file, **parts, **row, "quantity": rows.quantity})
@@ -164,12 +164,16 @@ def _region_facts(
 
 
 def _batch_notes(scans_by_note: Mapping[str, list[str]], count: int) -> list[str]:
-    """The notes on a batch of ``count`` scans: each scan's own, then any on mixed regions and on pending reviews."""
+    """The notes for the user on a batch of ``count`` scans.
+
+    The scans' own notes come first. Then one note says if ``roi=auto`` found a sample in some scans and used others
+    whole, and one says how many scans still need review.
+    """
     notes = attribute_notes(scans_by_note, count)
     if SAMPLE_KEPT in scans_by_note and WHOLE_KEPT in scans_by_note:
         notes.append(
-            f"The scans differ: {len(scans_by_note[SAMPLE_KEPT]):,} are cut from their background and "
-            f"{len(scans_by_note[WHOLE_KEPT]):,} are whole, as the column roi says. If all should be treated alike, "
+            f"The scans differ: the background is left out in {len(scans_by_note[SAMPLE_KEPT]):,} and every pixel is "
+            f"used in {len(scans_by_note[WHOLE_KEPT]):,}, as the column roi shows. If all should be treated alike, "
             "check the masks, and set roi=foreground or roi=whole."
         )
     if WAITING in scans_by_note:
@@ -217,7 +221,10 @@ def _pixel_facts(regions: pd.DataFrame, scans: Mapping[str, ScanRows]) -> pd.Dat
 
 
 def attribute_notes(scans_by_note: Mapping[str, list[str]], count: int) -> list[str]:
-    """List each note once, preceded by the names of its scans unless it applies to all ``count`` scans."""
+    """List each note once, with the names of the scans that it applies to before it.
+
+    A note that applies to all ``count`` scans gets no names.
+    """
     return [
         note if len(names) == count else f"{first_few(names)}: {note}"
         for note, names in scans_by_note.items()
@@ -264,7 +271,8 @@ def _common_wavelengths(record: Record, scans: Mapping[str, ScanRows]) -> tuple[
         if rows.band_names != scans[first].band_names:
             mismatched[name] = (
                 f"{record.sources[name].file} has the bands {first_few(rows.band_names)}, and {first} has them in "
-                "another order. Extract each on its own, with band_wavelengths=."
+                "another order. Extract each on its own, and give its bands' wavelengths in its own order, as in "
+                "'band_wavelengths=[475,560,668,717,842]'."
             )
     axes = {name: rows.wavelengths for name, rows in scans.items() if name not in mismatched}
     axis = np.frombuffer(Counter(nm.tobytes() for nm in axes.values()).most_common(1)[0][0])
@@ -276,7 +284,7 @@ def _common_wavelengths(record: Record, scans: Mapping[str, ScanRows]) -> tuple[
         else:
             mismatched[name] = (
                 f"{record.sources[name].file} runs from {nm[0]:g} to {nm[-1]:g} nm, and other scans from "
-                f"{axis[0]:g} to {axis[-1]:g} nm. Extract it on its own, or keep a shared range with "
-                "wavelengths=."
+                f"{axis[0]:g} to {axis[-1]:g} nm. Extract it on its own, or keep only a range that all "
+                "scans share, with 'wavelengths=[LOW,HIGH]'."
             )
     return axis[common], mismatched

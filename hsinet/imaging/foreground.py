@@ -1,4 +1,4 @@
-"""``roi=foreground`` and ``roi=auto``: find a sample, such as seeds, a leaf or a core, on a plain background.
+"""``roi=foreground`` and ``roi=auto``: find a sample, such as seeds, a leaf or wood, on a plain background.
 
 A scan's *rim* is its outermost pixels with data. The rim's median spectrum is taken as the background.
 """
@@ -44,7 +44,7 @@ class Foreground:
         if segmentation is None:
             raise InputError(
                 f"Nothing in {scan.file} differs enough from the background at the scan's border. "
-                "Use roi=whole if the sample fills the scan, or draw a --mask."
+                "Use roi=whole if the sample fills the scan, or paint a label image and add --mask mask.png."
             )
         return segmentation
 
@@ -57,7 +57,11 @@ class SampleOrWhole:
     """
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
-        """Label the sample if a subsampled scan clearly shows one, and otherwise every pixel that is not padding."""
+        """Label the sample if a subsampled scan clearly shows one, and otherwise every pixel that is not padding.
+
+        Padding is a constant fill value at the scan's edge. The result is one region, whose column ``roi`` says which
+        choice was made.
+        """
         step = math.ceil(math.sqrt(math.prod(scan.shape) / _PREVIEW_PIXELS))
         step = min(step, math.ceil(min(scan.shape) / 32))  # keep about 32 pixels across a narrow scan
         contrast = _BackgroundDistance.from_scan(scan, step)
@@ -73,7 +77,7 @@ class SampleOrWhole:
         padding = _find_padding(scan, contrast, sample.labels > 0)
         if padding is not None:
             return Segmentation((~padding).astype(np.uint8), whole_row, notes=[_PADDING_LEFT_OUT])
-        # Pale grain within the sample is part of it, unlike a hole through which the background shows.
+        # Add pale areas that the sample encloses, such as wood grain, but not holes that show the background.
         not_background = contrast.distance > max(_CLEAR_CONTRAST * contrast.noise, contrast.threshold / 4)
         return replace(
             sample,
@@ -85,7 +89,7 @@ class SampleOrWhole:
 
 @dataclass
 class _BackgroundDistance:
-    """The Euclidean distance of each pixel's spectrum from the background, which is measured on the scan's rim."""
+    """The Euclidean distance of each pixel's spectrum from the background, which is measured at the scan's border."""
 
     has_data: np.ndarray  # (lines, samples) false in any outer margin without data
     rim: np.ndarray  # (lines, samples) true for the outermost pixels with data
@@ -96,7 +100,11 @@ class _BackgroundDistance:
 
     @classmethod
     def from_scan(cls, scan: Scan, step: int = 1) -> "_BackgroundDistance":
-        """Measure the distances from the background at every ``step``-th line and sample of a scan."""
+        """Measure each pixel's distance from the background's spectrum, at every ``step``-th line and sample.
+
+        The background is the median spectrum of the rim (the outermost pixels with data). The threshold between sample
+        and background comes from Otsu's method.
+        """
         image = scan.binned(BINS, step=step)
         has_data = area_with_data(image)
         rim = border_pixels(has_data)
@@ -116,7 +124,11 @@ class _BackgroundDistance:
         )
 
     def has_clear_sample(self) -> bool:
-        """Whether the scan shows a solid sample that differs strongly from a background along most of its rim."""
+        """Whether the scan shows a solid sample that differs strongly from the background.
+
+        Most of the rim (the outermost pixels with data) must be background. A scan whose background was already removed
+        always has a clear sample.
+        """
         if is_cut_out(self.has_data):
             return True
         if self.threshold <= max(
@@ -127,9 +139,8 @@ class _BackgroundDistance:
         return bool(
             sample[self.rim].mean() <= _MAX_RIM_SHARE
             and connected_components(sample)[1].max() >= _MIN_SAMPLE_PIXELS
-            and ndimage.binary_erosion(
-                sample, np.ones((2, 2))
-            ).any()  # a faulty detector line is 1 pixel wide
+            # The sample must be 2 pixels wide somewhere, since a faulty detector line is 1 pixel wide.
+            and ndimage.binary_erosion(sample, np.ones((2, 2))).any()
         )
 
     def segment_sample(self) -> Segmentation | None:
@@ -143,6 +154,7 @@ class _BackgroundDistance:
         components, areas = connected_components(self.distance > self.threshold)
         is_kept = areas > _SPECK_SHARE * areas.max()
         confidence = 1 - self.noise / self.threshold
+        # A note suggests roi=objects if more than three components have over a quarter of the largest area.
         large_components = np.sum(areas > 0.25 * areas.max())
         notes = [_SEVERAL_OBJECTS] if large_components > 3 else []
         return Segmentation(is_kept.astype(np.uint8)[components], regions, confidence, notes)
@@ -158,12 +170,16 @@ def _find_padding(scan: Scan, contrast: _BackgroundDistance, sample: np.ndarray)
     if not (sample[contrast.rim].any() and 0 < distances.min() == distances.max()):
         return None
     spectrum = scan.pixels(np.array([sample.argmax()]))
+    # A fill value is the same in every band. A positive one is accepted only if the background has noise.
     is_fill_value = np.ptp(spectrum) == 0 and (spectrum.max() <= 0 or contrast.noise > 0)
     return contrast.distance == distances[0] if is_fill_value else None
 
 
 def area_with_data(image: np.ndarray) -> np.ndarray:
-    """A (lines, samples) mask of a (lines, samples, bins) image, false only in an outer margin of NaN."""
+    """The (lines, samples) mask of the area with data in a (lines, samples, bins) image.
+
+    It is false only in an outer margin of NaN. Pixels of NaN that the data enclose are true.
+    """
     data = np.isfinite(image[..., 0])
     if not data.all():
         data = ndimage.binary_fill_holes(np.isfinite(image).any(axis=2))
@@ -177,7 +193,7 @@ def border_pixels(area: np.ndarray) -> np.ndarray:
 
 
 def estimate_background(image: np.ndarray, rim: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Estimate the background's spectrum as the median over the (lines, samples) mask ``rim``.
+    """Estimate the background's spectrum as the median over ``rim``, the (lines, samples) mask of the image's border.
 
     Returns:
         The (lines, samples, bins) image without the bins that are NaN on all of the rim, and the (bins,) background.
@@ -195,8 +211,9 @@ def fit_illumination(brightness: np.ndarray, mask: np.ndarray, tolerance: float)
     ``tolerance`` is never an outlier.
     """
     where = np.flatnonzero(mask)
-    rows, columns = np.divmod(where[:: 1 + len(where) // 3000], mask.shape[1])
+    rows, columns = np.divmod(where[:: 1 + len(where) // 3000], mask.shape[1])  # at most 3,000 pixels
     down, across = (np.vander(np.linspace(-1, 1, side), 3, increasing=True) for side in mask.shape)
+    # The six terms of the surface are 1, x, y, x², xy and y², with x across and y down.
     powers_down = [0, 0, 1, 0, 1, 2]
     powers_across = [0, 1, 0, 2, 1, 0]
     design = down[rows][:, powers_down] * across[columns][:, powers_across]

@@ -44,7 +44,7 @@ class VegetationIndex:
 
     def nearest(self, wavelengths: np.ndarray) -> list[int | None]:
         """For each band of the formula, the position of the nearest of ``wavelengths``; None if none is in range."""
-        if are_numbered(wavelengths):
+        if are_numbered(wavelengths):  # the file has only band numbers, and no wavelengths
             return [None] * len(self.bands)
         positions: list[int | None] = []
         for band in self.bands:
@@ -104,7 +104,7 @@ INDICES = {
     "ngrdi": VegetationIndex((_GREEN, _ANY_RED), _normalised_difference),
     "exg": VegetationIndex((_ANY_RED, _GREEN, _BLUE), lambda r, g, b: (2 * g - r - b) / (r + g + b)),
 }
-# Excess green less excess red, which is above zero on plants (Meyer and Neto 2008).
+# Excess green minus excess red, which is above zero on plants (Meyer and Neto 2008).
 GREEN_OVER_RED = VegetationIndex((_ANY_RED, _GREEN, _BLUE), lambda r, g, b: 3 * g - 2.4 * r - b)
 
 
@@ -129,7 +129,8 @@ def index_bands(name: str, wavelengths: np.ndarray, quantity: str, source: objec
         )
     if are_numbered(wavelengths):
         raise InputError(
-            f"The index {name} needs wavelengths, but {source} has none. Give them with band_wavelengths=."
+            f"The index {name} needs wavelengths, but {source} has none. Give one for each band in nm, as in "
+            "'band_wavelengths=[475,560,668,717,842]'."
         )
     positions = INDICES[name].nearest(wavelengths)
     for band, position in zip(INDICES[name].bands, positions, strict=True):

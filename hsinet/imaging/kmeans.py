@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csc_array
 
-_DIMENSIONS = 13  # of the subspace; with the three further terms of the bound, a pixel has 16 numbers
+_DIMENSIONS = 13  # of the subspace; with its three extra numbers for the bound, a pixel has 16 numbers
 _ROUNDING = 4e-6  # the relative rounding error of a squared norm in float32, at most
 _BLOCK = 2048  # pixels whose distances fit the CPU's cache
 
@@ -20,9 +20,8 @@ class Clusters:
 
     labels: np.ndarray  # (pixels,)
     centroids: np.ndarray  # (k, bands) the final ones; an empty cluster keeps its last centroid
-    misfit: (
-        np.ndarray
-    )  # (pixels,) the distance to the nearest *initial* centroid, divided by the pixel's norm
+    # (pixels,) the distance to the nearest *initial* centroid, divided by the pixel's norm
+    misfit: np.ndarray
 
 
 def lloyd(pixels: np.ndarray, centroids: np.ndarray, iterations: int) -> Clusters:
@@ -76,9 +75,7 @@ class _NearestCentroidSearch:
     """
 
     def __init__(self, pixels: np.ndarray, centroids: np.ndarray) -> None:
-        """Project (pixels, bands) on a subspace that is fitted to the (k, bands) centroids and about 32 of the
-        pixels.
-        """
+        """Fit a small subspace to the (k, bands) centroids and about 32 pixels, and project all ``pixels`` on it."""
         self.pixels = pixels
         sample = np.concatenate([centroids, pixels[:: len(pixels) // 32 + 1] / 4])
         leading = np.linalg.eigh(sample @ sample.T)[1][:, ::-1][:, :_DIMENSIONS]
@@ -88,13 +85,17 @@ class _NearestCentroidSearch:
         residual_norms = np.sqrt(
             np.maximum(self.squared_norms * (1 + _ROUNDING) - np.vecdot(scores, scores), 0)
         )
-        # (terms, pixels): p, 1, |r| and |x|².
+        # (terms, pixels): each pixel's scores, 1, the norm of its residual, and its own squared norm.
         self.terms = np.vstack(
             [scores.T, np.ones_like(residual_norms), residual_norms, self.squared_norms], dtype=np.float32
         )
 
     def nearest(self, centroids: np.ndarray) -> np.ndarray:
-        """For each pixel, the index of the nearest of the (k, bands) centroids."""
+        """For each pixel, the index of the nearest of the (k, bands) centroids.
+
+        Bounds on the distances in the subspace exclude most centroids. A pixel with several possible centroids is then
+        compared with the centroids over all bands.
+        """
         estimate, error = self._distance_weights(centroids)
         lower = (estimate - error).astype(np.float32)
         upper = (estimate + error).astype(np.float32)
@@ -123,9 +124,11 @@ class _NearestCentroidSearch:
         return np.sqrt(np.maximum(squared_distances, 0) / np.maximum(self.squared_norms, 1e-12))
 
     def _distance_weights(self, centroids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Two (k, terms) matrices. Times ``terms``, they give an estimate of ``|c|² − 2x·c``, and its error bound.
+        """The weights that give each pixel's estimated distance to each centroid, and the error bound of that estimate.
 
-        Here x is a pixel and c a centroid, so the estimate is their squared distance minus ``|x|²``.
+        Both are (k, terms) matrices, to be multiplied by ``self.terms`` (each pixel's scores in the subspace, 1, its
+        residual's norm and its squared norm). For a pixel x and a centroid c, the estimate is of ``|c|² − 2x·c``, which
+        is their squared distance minus ``|x|²``.
         """
         scores = centroids @ self.basis
         squared_norms = np.vecdot(centroids, centroids)

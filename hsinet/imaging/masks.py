@@ -63,7 +63,9 @@ class Mask:
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
         """Read the label image, align it to the scan, and make one region for each label's name."""
         if self.file is None:
-            raise InputError(f"{scan.file} has no label image. Name one, or a folder of them, with --mask.")
+            raise InputError(
+                f"{scan.file} has no label image. Give one with --mask mask.png, or a folder with --mask masks/."
+            )
         image = read_labels(self.file)
         aligned = self._align_to_scan(image, scan)
         values = np.union1d(np.unique(aligned), np.zeros(1, aligned.dtype))
@@ -74,6 +76,7 @@ class Mask:
             )
         regions: dict[object, Region] = {}
         label_of_value = [0]
+        # A black and white mask gives one row, whose id gets no suffix.
         is_binary = values.tolist() in ([0, 255], [0, 65535]) and not (image.are_colours or self.names)
         for facts in self._label_facts(values[1:].tolist(), image):
             name = facts["label"]
@@ -87,7 +90,11 @@ class Mask:
         return Segmentation(labels, list(regions.values()), notes=image.notes)
 
     def _label_facts(self, values: list[int], image: Labels) -> list[dict[str, Any]]:
-        """The table's columns for each label value: ``label``, and the colour (``paint``) or the file's ``class``."""
+        """The table's columns for each label value: ``label``, and the colour (``paint``) or the file's ``class``.
+
+        ``label`` is the user's name from ``roi.names``, or else the colour's name or the number. Raises ``InputError``
+        if ``roi.names`` is set but lacks a label.
+        """
         labels: list[Any] = colour_names(values) if image.are_colours else values
         pairs = (str(pair).split(":", 1) for pair in self.names or ())
         names = {label.lower().strip("# "): name.strip() for label, name in pairs}
@@ -98,7 +105,7 @@ class Mask:
             if names and name is None:
                 raise InputError(
                     f"{self.file} has the label {label}, but roi.names only has {first_few(names)}. "
-                    "Add that label to roi.names."
+                    f"Add {label}:NAME to the list in roi.names."
                 )
             facts.append({"label": name or label})
             if image.are_colours and not names:
@@ -110,7 +117,8 @@ class Mask:
     def _align_to_scan(self, image: Labels, scan: Scan) -> np.ndarray:
         """The label image on the scan's (lines, samples) grid.
 
-        If both have a georeference, the labels are reprojected. Otherwise both must have the same size.
+        If both have a georeference and their grids differ, the labels are reprojected, and a note is added to
+        ``image``. Otherwise both must have the same size, or ``InputError`` is raised.
         """
         values = image.values
         place = cube_georeference(scan.cube.header) if image.place and scan.cube else None
@@ -130,8 +138,8 @@ class Mask:
             )
             if values.any() and not reprojected.any():
                 raise InputError(
-                    f"By their georeferences, no label of {self.file} lies on {scan.file}. Check that they show "
-                    "the same field, and that each has the right coordinate system."
+                    f"By their georeferences, no label of {self.file} lies on {scan.file}. Check that both files "
+                    "show the same field, and that each has the right coordinate system."
                 )
             image.notes.append(
                 "The mask's pixel grid differs from the scan's, so the mask is aligned by its georeference."
@@ -167,7 +175,8 @@ def read_labels(file: Path) -> Labels:
     colours = np.asarray(picture.convert("RGBA"))
     is_painted = colours[..., 3] > colours[..., 3].max() // 2  # a brush may be translucent
     painted = _painted_labels(colours[..., :3] * is_painted[..., None], file, is_painted)
-    if picture.mode == "P" and not painted.notes:  # the palette's indices are the labels
+    # In a picture with a palette, its indices are the labels, unless a note reports soft edges.
+    if picture.mode == "P" and not painted.notes:
         return Labels(np.asarray(picture) * is_painted)
     return painted
 
@@ -179,7 +188,7 @@ def _cube_labels(cube: Cube, file: Path) -> Labels:
     missing = missing_values(values, header.ignore)
     if missing is not None:
         values = np.where(missing, 0, values)
-    if header.white:
+    if header.white:  # the bands are red, green and blue, and this is the stored value of white
         labels = _painted_labels((values // (header.white // 255)).astype(np.uint8), file)
     else:
         labels = Labels(_as_integer_labels(values, file), classes=list(header.fields.get("class names", [])))
@@ -194,6 +203,7 @@ def _painted_labels(colours: np.ndarray, file: Path, is_opaque: np.ndarray | boo
     transparent background, black is a label too.
     """
     numbers = pack_colours(colours)
+    # In a photograph, most pixels differ from their neighbours, and there are very many colours.
     is_noisy = np.mean(numbers[:, 1:] != numbers[:, :-1]) > 0.5 if numbers.shape[1] > 1 else False
     if is_noisy and len(np.unique(numbers)) > max(_MAX_PAINTED_COLOURS, 0.02 * numbers.size):
         raise InputError(
@@ -201,6 +211,7 @@ def _painted_labels(colours: np.ndarray, file: Path, is_opaque: np.ndarray | boo
             "own, and save that layer alone."
         )
     is_black = (numbers == 0) & is_opaque
+    # Black and transparent pixels both have the number 0. This tests whether most of those are transparent.
     is_on_transparent = 2 * is_black.sum() < np.sum(numbers == 0)
     if is_on_transparent and not numbers.any():
         return Labels(is_black * np.uint8(255))
@@ -224,7 +235,10 @@ def _painted_labels(colours: np.ndarray, file: Path, is_opaque: np.ndarray | boo
 
 
 def _background_colour(colours: np.ndarray, numbers: np.ndarray) -> int:
-    """The background of a painted mask as 0xRRGGBB: its white, or 0 if more pixels are black or transparent."""
+    """The background of a painted mask as 0xRRGGBB: its white, or 0 if more pixels are black or transparent.
+
+    ``colours`` is (lines, samples, 3), and ``numbers`` has the same colours as 0xRRGGBB.
+    """
     whites = numbers[np.minimum.reduce(np.moveaxis(colours, 2, 0).copy()) >= _MIN_WHITE]
     return int(np.quantile(whites, 0.5, method="lower")) if len(whites) > np.sum(numbers == 0) else 0
 

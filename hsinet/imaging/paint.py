@@ -10,9 +10,8 @@ from collections import Counter
 import numpy as np
 
 _SAME_PAINT = 32  # of 255: colours that are closer than this count as one paint
-_MAX_PURE_GRADIENT = (
-    8  # of 255: a pixel between neighbours that differ by more is mixed, even if it equals a paint
-)
+# Of 255: a pixel between neighbours that differ by more is mixed, even if it equals a paint.
+_MAX_PURE_GRADIENT = 8
 _MIN_SOLID_SHARE = 0.25  # of a paint's pixels, at least, have the same colour on all sides
 _MAX_PAINTS = 24  # the search for the paints of thin strokes stops here
 # The upper end of each colour's range of hues, in degrees.
@@ -75,11 +74,14 @@ def remove_soft_edges(colours: np.ndarray, background: int) -> np.ndarray | None
         return None
     colour_index = np.searchsorted(palette, numbers)
     gradients = _mixture_gradients(colours, numbers)
+    # A colour is a mixture if at least half of its pixels lie between their neighbours' colours. The edges are
+    # soft if at least a quarter of all colours are mixtures.
     is_mixture = 2 * np.bincount(colour_index[gradients >= 0], minlength=len(palette)) >= counts
     if 4 * is_mixture.sum() < len(palette):
         return None
     from scipy import ndimage
 
+    # A solid colour fills areas. The paints (the colours that the user chose) are sought among those first.
     is_inner = ndimage.minimum_filter(numbers, 3) == ndimage.maximum_filter(numbers, 3)
     is_solid = np.bincount(colour_index[is_inner], minlength=len(palette)) >= _MIN_SOLID_SHARE * counts
     commonest = np.argsort(-counts, kind="stable")
@@ -95,10 +97,10 @@ def remove_soft_edges(colours: np.ndarray, background: int) -> np.ndarray | None
 
 
 def _mixture_gradients(colours: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """For each pixel whose colour lies between two opposite neighbours, how much those differ; −1 elsewhere.
+    """Find the pixels that blend the colours of two opposite neighbours, and measure how much those neighbours differ.
 
-    ``colours`` is (lines, samples, 3), and ``numbers`` holds the same colours as 0xRRGGBB. The result is (lines,
-    samples), out of 255: the larger of the differences across and down.
+    ``colours`` is (lines, samples, 3), and ``numbers`` has the same colours as 0xRRGGBB. The result is (lines,
+    samples), out of 255: the larger of the differences across and down. It is −1 for a pixel that is no blend.
     """
     gradients = np.full(numbers.shape, -1, np.int16)
     for step_down, step_across in ((0, 1), (1, 0)):
@@ -130,7 +132,7 @@ def _find_paints(solid: list[int], palette: np.ndarray) -> np.ndarray:
         # The last row makes the shares of a mixture add up to 1.
         mixing = np.vstack([_unpack_colours(paints).T, np.full(len(paints), 1e4)])
         residuals = np.array([nnls(mixing, np.append(colour, 1e4))[1] for colour in _unpack_colours(palette)])
-        # Resizing overshoots a paint a little beside its edges.
+        # Resizing can make the pixels beside an edge a little more intense than their paint. They are no new paint.
         residuals[_colour_distances(palette, paints).min(axis=1) < 2 * _SAME_PAINT] = 0
         if residuals.max() <= _SAME_PAINT:
             break
@@ -140,7 +142,10 @@ def _find_paints(solid: list[int], palette: np.ndarray) -> np.ndarray:
 
 
 def _colour_distances(palette: np.ndarray, paints: np.ndarray | list[int]) -> np.ndarray:
-    """The (colours, paints) Euclidean distances in RGB between two lists of colours 0xRRGGBB."""
+    """The Euclidean distance in RGB of each colour of ``palette`` (rows) from each of ``paints`` (columns).
+
+    Both list colours as 0xRRGGBB.
+    """
     return np.linalg.norm(_unpack_colours(palette)[:, None] - _unpack_colours(paints), axis=2)
 
 

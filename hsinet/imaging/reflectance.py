@@ -23,7 +23,7 @@ from hsinet.formats.scan_files import darks_beside
 from hsinet.imaging.scan import Columns, Scan
 
 _GREY_PICTURE = (
-    "A grey picture is read as one band. If each band has its own file, stack them into one cube first."
+    "A grey picture is read as one band. If each band has its own file, join them into one cube first."
 )
 
 
@@ -73,7 +73,7 @@ def open_scan(
         spread = np.broadcast_to(values, header.shape[1:])[:, kept]
         return np.array(spread, np.float32, order="C" if header.interleave == "bip" else "F")
 
-    if scale not in (None, 1):
+    if scale not in (None, 1):  # scaled reflectance is not checked for a camera's 12-bit or 14-bit limit
         scan.possible_ceilings = ()
     dark_level = _dark_level(dark, header, saturation)
     if dark or np.any(header.offsets):
@@ -82,15 +82,17 @@ def open_scan(
         signal = per_detector_element(
             _white_signal(white, dark_level, header, saturation, scan.notes) / gains
         )
+        # A detector element works if its white is brighter than its dark. At least a quarter must work.
         live = signal * np.sign(gains[kept]) > 0
         if live.mean() < 0.25:
             raise InputError(
                 f"The white reference {white} is saturated or no brighter than the dark in "
                 f"{1 - live.mean():.0%} of the detector. Check that --white and --dark are not swapped, or "
-                "scan the white again."
+                "scan the white reference again."
             )
         scan.gain = np.divide(1, signal, out=np.full_like(signal, np.nan), where=live)
-        # A white of another exposure may be on another scale, so it cannot rule out a ceiling.
+        # A possible saturation level (ceiling) below the white's signal cannot be the true one. A white of another
+        # exposure may be on another scale, so it is not used for this test.
         if not exposure_difference(header, open_cube(white).header):
             brightest = signal[live].max()
             scan.possible_ceilings = [ceiling for ceiling in scan.possible_ceilings if ceiling >= brightest]
@@ -115,10 +117,10 @@ def _dark_level(dark: Path | str | None, scan_header: Header, saturation: float 
         return 0.0
     header, level = _read_reference(dark, scan_header, saturation)
     difference = exposure_difference(scan_header, header)
-    if difference and np.nanmax(np.abs(level), initial=0):
+    if difference and np.nanmax(np.abs(level), initial=0):  # a dark of only zeros suits any exposure
         raise InputError(
             f"{scan_header.file} and the dark reference {header.file} were exposed differently ({difference}). "
-            "Use a dark that was taken with the scan's settings."
+            "Use a dark reference that was taken with the scan's settings."
         )
     return level
 
@@ -136,9 +138,8 @@ def _white_signal(
     Remarks for the user are appended to ``notes``.
     """
     header, level = _read_reference(white, scan_header, saturation)
-    are_radiance = is_radiance(scan_header) and is_radiance(
-        header
-    )  # radiance does not depend on the exposure
+    # Radiance does not depend on the exposure.
+    are_radiance = is_radiance(scan_header) and is_radiance(header)
     difference = "" if are_radiance else exposure_difference(scan_header, header)
     if exposure_settings(scan_header).keys() != exposure_settings(header).keys():
         notes.append(
@@ -156,9 +157,9 @@ def _white_signal(
         elif difference:
             raise InputError(
                 f"{scan_header.file} and the white reference {header.file} were exposed differently ({difference}), so "
-                "each needs its own dark reference. Put one for the white reference in the same folder (named "
-                "WHITEDARKREF_NAME for WHITEREF_NAME, or whitedarkref for white), or scan the white reference "
-                "with the scan's settings."
+                "each needs its own dark reference. Put one for the white reference in the same folder: call it "
+                "WHITEDARKREF_NAME if the white is called WHITEREF_NAME, or whitedarkref if it is called white. "
+                "Or scan the white reference again with the scan's settings."
             )
     if not difference:
         return level - dark
@@ -189,6 +190,7 @@ def _read_reference(
             f"{scan_header.file} and the reference {header.file} declare different reflectance scale factors. "
             "A cube that is calibrated already needs no references."
         )
+    # A reference that has only band numbers has no wavelengths to compare.
     numbered = np.array_equal(header.wavelengths, np.arange(1, header.shape[2] + 1))
     gap = np.abs(header.wavelengths - scan_header.wavelengths).max()
     if not numbered and gap > 0.5:  # nm
@@ -233,8 +235,8 @@ def _select_bands(header: Header, limits: Sequence[float] | None) -> Columns:
     if not wanted.any():
         raise InputError(
             f"{header.file} has no good band from {low:g} to {high:g} nm: its bands run from "
-            f"{header.wavelengths.min():g} to {header.wavelengths.max():g} nm. Check the setting wavelengths= "
-            "and the header's list of bad bands (bbl)."
+            f"{header.wavelengths.min():g} to {header.wavelengths.max():g} nm. Set 'wavelengths=[LOW,HIGH]' "
+            "to a range that includes some of them, and check the header's list of bad bands (bbl)."
         )
     kept = np.flatnonzero(wanted)[np.unique(header.wavelengths[wanted], return_index=True)[1]]
     return slice(int(kept[0]), int(kept[-1]) + 1) if (np.diff(kept) == 1).all() else kept
@@ -255,5 +257,5 @@ def _open_colour_mosaic(cube: Cube) -> Scan:
     """Open an RGB TIFF as a scan of blue, green and red from 0 to 1. It can be read in windows."""
     header = cube.header
     gain = np.broadcast_to(np.float32(1 / (header.white or 1)), header.shape[1:])
-    rising = slice(None, None, -1)
+    rising = slice(None, None, -1)  # reverses red, green and blue, so that the wavelengths rise
     return Scan(header.file, cube.values, COLOUR_WAVELENGTHS, "colour", rising, gain=gain, cube=cube)

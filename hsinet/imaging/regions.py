@@ -29,7 +29,7 @@ WHOLE_KEPT = "No sample stands out from a plain background, so the whole scan is
 class Region:
     """A region of a scan that gives one row of the table.
 
-    A disc is ``Region("", {"heartwood": 1, "sapwood": 2}, {"heartwood_share": 0.4})``, and a seedling is
+    A wood disc is ``Region("", {"heartwood": 1, "sapwood": 2}, {"heartwood_share": 0.4})``, and a seedling is
     ``Region("A1", {"": 1})``. A tissue whose label has no usable pixel gets empty cells.
     """
 
@@ -47,11 +47,10 @@ class Segmentation:
     confidence: float | None = None  # 0 to 1; None if the method makes no estimate, as with a given mask
     notes: list[str] = field(default_factory=list)
     editable: dict[str, Any] = field(default_factory=dict)  # what review draws and edits; never stored
-    flagged: np.ndarray | None = None  # (lines, samples) true for pixels that the contact sheet marks in red
+    flagged: np.ndarray | None = None  # (lines, samples) true for pixels that the thumbnail marks in red
     read: list[Pixels] = field(default_factory=list)  # pixels already in memory, which need not be read again
-    waits: bool = (
-        False  # whether the labels are uncertain, so that the scan gives no spectra until it is reviewed
-    )
+    # Whether the labels are uncertain, so that the scan gives no spectra until it is reviewed.
+    waits: bool = False
 
     def digest(self) -> str:
         """A checksum of the label image and the region names, which shows whether the masks have changed."""
@@ -86,6 +85,7 @@ class Whole:
     """The region of interest that averages every pixel of a scan into one row."""
 
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
+        """Give every pixel of the scan the label 1, as one region. The corrections are not used."""
         return Segmentation(np.broadcast_to(np.uint8(1), scan.shape), [Region("", {"": 1})])
 
 
@@ -98,6 +98,7 @@ def thumbnail(scan: Scan, segmentation: Segmentation) -> bytes:
     zoom = max(1, _THUMBNAIL_SIDE // max(labels.shape))
 
     def enlarge(image: np.ndarray) -> np.ndarray:
+        """Repeat each pixel ``zoom`` times down and across."""
         return image if zoom == 1 else image.repeat(zoom, axis=0).repeat(zoom, axis=1)
 
     labels = enlarge(labels)
@@ -132,7 +133,7 @@ def _name_position(mask: np.ndarray) -> tuple[int, int]:
     rows, columns = np.nonzero(mask)
     x = int(np.median(columns))
     y = int(np.median(rows))
-    if np.mean(mask[max(y - 5, 0) : y + 5, max(x - 5, 0) : x + 5]) <= 0.1:
+    if np.mean(mask[max(y - 5, 0) : y + 5, max(x - 5, 0) : x + 5]) <= 0.1:  # the middle is hollow
         y = int(np.quantile(rows, 0.08))
     return x, y
 

@@ -18,14 +18,11 @@ from hsinet.formats.numbers import missing_values
 MAX_MASK_PIXELS = 200_000_000  # the largest scan whose label image is held in memory
 CACHED_VALUES = 400_000  # the number of float32 values that fit the CPU's cache
 _TRUE_COLOUR = (640.0, 550.0, 465.0)  # nm of red, green and blue
-_CAMERA_CEILINGS = (
-    2**12 - 1,
-    2**14 - 1,
-)  # 12-bit and 14-bit cameras store 16 bits, and headers seldom say so
-_MAX_MAPPED_BYTES = 400_000_000  # a larger file is memory-mapped anew for each piece, which frees its pages
-_MIN_BOX_FILL = (
-    0.15  # a label that fills this share of its bounding box is summed faster as a box than by pixel
-)
+# The saturation levels of 12-bit and 14-bit cameras. They store 16 bits, and headers seldom give the true depth.
+_CAMERA_CEILINGS = (2**12 - 1, 2**14 - 1)
+_MAX_MAPPED_BYTES = 400_000_000  # a larger file is memory-mapped anew for each piece, to free the memory
+# A label that fills this share of its bounding box is summed faster as a box than by pixel.
+_MIN_BOX_FILL = 0.15
 _SUMMED_LINES = 256  # float32 holds the sum of this many 16-bit counts exactly
 Columns = slice | np.ndarray  # an index into one axis
 
@@ -76,6 +73,7 @@ class Scan:
         """
         header = cube.header
         is_integer = header.dtype.kind in "ui"
+        # The ceiling is the saturation level. If none is declared, a 12-bit or 14-bit camera's is possible too.
         declared = saturation or header.ceiling
         largest_integer = np.iinfo(header.dtype).max if is_integer else None
         return cls(
@@ -101,7 +99,7 @@ class Scan:
         """The rectangle (line slice, sample slice) of this scan, as a scan. Only that part of the file is read."""
         values = self.cube.window(window) if self.cube else self.stored()[window]
         dark, gain = (None if part is None else part[window[1]] for part in (self.dark, self.gain))
-        # The maximum of a small part may equal a camera's ceiling by chance, so it is no sign of saturation.
+        # The maximum of a small part may equal a camera's saturation level by chance, so none is inferred from it.
         return replace(self, stored=lambda: values, dark=dark, gain=gain, possible_ceilings=(), cube=None)
 
     def nearest(self, wavelengths: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -115,8 +113,9 @@ class Scan:
         return [slice(start, min(start + step, lines)) for start in range(0, lines, step)]
 
     def pieces(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Read the scan a few lines at a time. Yields their slice and their calibrated (lines, samples, bands)
-        values.
+        """Read the scan a few lines at a time, and yield each slice of lines with its calibrated values.
+
+        The values are (lines, samples, bands).
         """
         for lines in self.line_slices():
             yield lines, self.calibrated(self.raw(lines))
@@ -202,6 +201,7 @@ class Scan:
         """The three bands to show as red, green and blue: true colour if the scan covers it, else false colour."""
         low, high = self.wavelengths[[0, -1]]
         visible = low <= 500 and high >= 600
+        # False colour uses the bands at 15%, 45% and 75% of the range of wavelengths.
         return self.nearest(_TRUE_COLOUR if visible else low + (high - low) * np.array([0.15, 0.45, 0.75]))
 
     def preview(self, step: int = 1) -> np.ndarray:
@@ -211,6 +211,7 @@ class Scan:
         if self.quantity != "colour" and finite:
             sample = values.flat[:: math.ceil(finite / 30_000)]
             sample = sample[np.isfinite(sample)]
+            # The 98th percentile becomes white, and a gamma of 0.7 brightens the dark parts.
             white = np.quantile(sample, 0.98) if len(sample) else 1
             values /= white if white > 0 else 1
             values = np.power(values.clip(0, 1, out=values), np.float32(0.7), out=values)
@@ -219,8 +220,9 @@ class Scan:
         return np.rint(values, out=values).astype(np.uint8)
 
     def raw(self, lines: slice, rows: Columns = slice(None), samples: Columns = slice(None)) -> np.ndarray:
-        """The stored, uncalibrated values of the used bands in ``lines``. ``rows`` and ``samples`` select within
-        those lines.
+        """The stored, uncalibrated values of the used bands in ``lines``.
+
+        ``rows`` and ``samples`` select pixels within those lines.
         """
         return self.stored()[lines][rows, samples][..., self.kept]
 
@@ -244,7 +246,10 @@ class Scan:
     def apply_references(
         self, values: np.ndarray, samples: Columns = slice(None), bands: Columns = slice(None)
     ) -> np.ndarray:
-        """Compute ``(values − dark) · gain`` in place, for floats from the detector's ``samples`` and ``bands``."""
+        """Calibrate float ``values`` in place as ``(values − dark) · gain``, and return them.
+
+        ``samples`` and ``bands`` say which detector elements the values came from, and so which reference values apply.
+        """
         dark, gain = (self.dark, self.gain) if isinstance(samples, slice) else self._contiguous_references
         if dark is not None:
             values -= dark[:, bands][samples]
@@ -285,7 +290,8 @@ class Scan:
             return None
         ceiling = self.ceiling
         peak = np.fmax.reduce(raw, axis=None) if peak is None else peak
-        # The whole file's maximum needs a pass over the file, so it is computed only if this piece suggests a ceiling.
+        # If the whole file's maximum (_peak) equals a 12-bit or 14-bit camera's limit, that is the saturation level.
+        # It takes a pass over the file, so it is computed only if this piece's maximum suggests it.
         may_be_clipped = self.possible_ceilings and peak in (*self.possible_ceilings, self.ignore)
         if may_be_clipped and self._peak in self.possible_ceilings:
             ceiling = self._peak
@@ -298,7 +304,7 @@ class Scan:
 
     @cached_property
     def _contiguous_references(self) -> list[np.ndarray | None]:
-        """``dark`` and ``gain`` in C order, which is faster for looking up scattered pixels."""
+        """The calibration arrays ``dark`` and ``gain`` in C order, which is faster for looking up scattered pixels."""
         return [
             None if reference is None else np.ascontiguousarray(reference)
             for reference in (self.dark, self.gain)
@@ -341,14 +347,14 @@ class LabelSums:
             totals[labels] += getattr(other, name)
 
     def add_box(self, scan: Scan, box: Window, mask: np.ndarray, label: int) -> None:
-        """Add to ``label`` the pixels of a rectangle of the scan that are true in the rectangle's ``mask``.
+        """Add the spectra of the pixels under ``mask`` to the sums of ``label``. ``mask`` covers the scan's ``box``.
 
         Calibration is linear and constant down a column, so it is applied once, to each column's mean.
         """
         stored = scan.stored()[box]
         total = np.zeros_like(stored[0][:, scan.kept], np.float64)
         counts = np.zeros(len(total), np.int64)
-        # A few lines at a time stay in the cache.
+        # A few lines at a time fit the CPU's cache.
         height = min(_SUMMED_LINES, math.ceil(CACHED_VALUES / total.size))
         for top in range(0, len(stored), height):
             raw = stored[top : top + height][..., scan.kept]
@@ -359,7 +365,7 @@ class LabelSums:
                 raw = raw.copy(order="K")  # contiguous integers are checked and converted faster
             usable = scan.usable(raw)
             values = raw.astype(np.promote_types(raw.dtype, np.float32), copy=False)
-            if not isinstance(usable, bool):
+            if not isinstance(usable, bool):  # pixels with a saturated or missing value are added singly
                 is_complete = usable.all(axis=2)
                 rows, samples = np.nonzero(used & ~is_complete)
                 self._add_pixels(scan, raw[rows, samples], samples + box[1].start, np.full(len(rows), label))
@@ -372,7 +378,10 @@ class LabelSums:
         self._add_to_label(label, scan.apply_references(total, box[1]), counts)
 
     def _add_pixels(self, scan: Scan, raw: np.ndarray, samples: np.ndarray, labels: np.ndarray) -> None:
-        """Calibrate and add (pixels, bands) stored spectra, given each pixel's image column and label."""
+        """Calibrate (pixels, bands) stored spectra, and add each to the sums of its label.
+
+        ``samples`` gives each pixel's image column. Saturated pixels are counted, and not summed.
+        """
         saturated = scan.saturated(raw, samples)
         if saturated is not None:
             self.saturated += np.bincount(labels[saturated], minlength=len(self.saturated))
@@ -382,14 +391,20 @@ class LabelSums:
         self._add_spectra(scan.calibrated(raw, samples), labels, 1)
 
     def _add_spectra(self, values: np.ndarray, labels: np.ndarray, weight: int) -> None:
-        """Add (rows, bands) calibrated spectra to their (rows,) labels, except 0. Each counts as ``weight`` pixels."""
+        """Add (rows, bands) calibrated spectra to the sums of their (rows,) labels. Label 0 is skipped.
+
+        Each row is the mean of ``weight`` pixels.
+        """
         for label in np.unique(labels[labels > 0]):
             under = labels == label
             labelled = values if under.all() else values[under]
             self._add_to_label(label, labelled, np.full(len(labelled), weight))
 
     def _add_to_label(self, label: int, values: np.ndarray, weights: np.ndarray) -> None:
-        """Add (rows, bands) calibrated spectra to one label. Row i is the mean of ``weights[i]`` pixels."""
+        """Add (rows, bands) calibrated spectra to one label. Row i is the mean of ``weights[i]`` pixels.
+
+        A band that is NaN is skipped, and the row's pixels are then counted as dead.
+        """
         total = np.einsum("rb,r->b", values, weights, dtype=np.float64)
         pixels = count = weights.sum()
         if np.isnan(total).any():
@@ -425,7 +440,7 @@ class ScanSums(LabelSums):
             self._add_spectra(values, labels.flat[where], 1)
             labels.flat[where] = 0
         height = scan.line_slices()[0].stop
-        for lines in scan.line_slices(4 * PIECE_VALUES):  # long slices cut few small objects in two
+        for lines in scan.line_slices(4 * PIECE_VALUES):  # with long slices, few objects are cut in two
             remaining = np.array(labels[lines])
             for top in range(0, len(remaining), height):
                 part = remaining[top : top + height]
@@ -437,9 +452,12 @@ class ScanSums(LabelSums):
                 self._add_pixels(scan, scan.raw(lines, rows, samples), samples, remaining[rows, samples])
 
     def _add_columns(self, scan: Scan, lines: slice, labels: np.ndarray) -> None:
-        """Sum each image column that has one label in all of ``lines``, and set it to 0 in ``labels``."""
+        """Add to the sums each image column whose pixels have one label in all of ``lines``.
+
+        This is the fastest way to sum. Those columns are set to 0 in ``labels``, so that they are not added again.
+        """
         is_uniform = (labels == labels[0]).all(axis=0) & (labels[0] > 0)
-        if is_uniform.mean() < 0.1:  # too few columns to pay for reading whole lines
+        if is_uniform.mean() < 0.1:  # with so few columns, reading whole lines saves no time
             return
         raw = scan.raw(lines)
         peak = int(raw.max()) if raw.dtype.kind == "u" else None
@@ -452,7 +470,10 @@ class ScanSums(LabelSums):
         labels[:, is_uniform] = 0
 
     def _add_boxes(self, scan: Scan, lines: slice, labels: np.ndarray) -> None:
-        """Sum each label that fills enough of its bounding box within ``lines``, and set it to 0 in ``labels``."""
+        """Add to the sums each label that fills enough of its bounding box within ``lines``, by reading that box.
+
+        Those labels are set to 0 in ``labels``, so that they are not added again.
+        """
         where = np.flatnonzero(labels > 0)
         coordinates = np.divmod(where, labels.shape[1])
         pixel_labels = labels.ravel()[where].astype(np.intp)
@@ -476,7 +497,7 @@ class ScanSums(LabelSums):
 def _sum_lines(raw: np.ndarray, peak: int | None) -> np.ndarray:
     """Sum stored (lines, samples, bands) values over the lines. ``peak`` is their maximum, if they are unsigned.
 
-    Converting to a wider type costs more than adding. So unsigned counts are first added in their own type, in
+    Converting to a wider type costs more than adding. So unsigned values are first added in their own type, in
     groups of as many lines as cannot overflow it: 16 lines for a 12-bit camera.
     """
     wide = np.int32 if raw.dtype.itemsize <= 2 and len(raw) < 2**15 else np.float64

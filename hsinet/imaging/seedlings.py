@@ -31,7 +31,7 @@ SCOTS_PINE_SHAPE = (620, 650)
 _MAX_PLANT_GAP = 0.03  # of the scan's longer side; plant pixels nearer than this belong to one plant
 _DEBRIS_SHARE = 0.02  # of the largest plant's pixels; a smaller clump is debris
 _TWO_PLANTS = 1.5  # times the typical plant's area; a larger clump is split at its narrowest place
-_TOUCHING = "Some plants seem to touch, so the borders between them and their numbers are a guess."
+_TOUCHING = "Some plants seem to touch, so their borders and their numbering are uncertain."
 MOST_HELD_VALUES = 64_000_000  # in memory at once; a larger section fits its centroids on an even subsample
 _THREADS = 3  # one for each section of the paper's layout
 # Codes in the image of clusters, for the pixels that have no cluster.
@@ -51,13 +51,8 @@ _NOT_GREEN = "For seeds, or anything else that is not green, use roi=objects."
 
 # Refining the mask.
 _UNMIXING_BANDS = 12  # evenly spaced; enough to estimate how much of a pixel is plant
-_BACKGROUND_OFFSETS = (
-    (0, 0),
-    (4, 0),
-    (-4, 0),
-    (0, 4),
-    (0, -4),
-)  # pixels; the background may change under a needle
+# In pixels. Several points are tried, since the background may change under a needle.
+_BACKGROUND_OFFSETS = ((0, 0), (4, 0), (-4, 0), (0, 4), (0, -4))
 _UNMIXING_BLOCK = 20_000  # pixels at a time, which limits memory
 _MAX_NEEDLE_GAP = 5  # pixels; a narrower gap does not separate a needle from its plant
 _SPECK_SHARE = 0.05  # of the largest component in the section; a smaller one is a speck
@@ -96,10 +91,14 @@ class Seedlings:
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
         """Find the plant pixels of a scan, and make one region for each section or each separate plant.
 
-        If plants touch and had to be split, the scan gives no spectra until it is reviewed.
+        A section is a fixed box for one plant (``roi.sections``). Pixels are clustered by k-means, and each cluster is
+        plant or background. If plants touch and had to be split, the scan gives no spectra until it is reviewed.
         """
         if self.centroids is None:
-            raise InputError("roi=seedlings needs centroids. Read them from a file, or call learn_centroids.")
+            raise InputError(
+                "roi=seedlings needs k-means centroids. Read them from a file with read_centroids, "
+                "or learn them from scans with learn_centroids."
+            )
         sections = section_boxes(self.sections, scan.shape)
         bands, centroids = _centroids_on_scan_bands(scan, self.centroids)
         boxes = list(sections.values()) if sections else [np.s_[:, :]]
@@ -119,14 +118,16 @@ class Seedlings:
             names = [str(number) for number in numbers or [min(known_plants, default=1)]]
             notes.append(
                 "Plants are numbered as they were found, in reading order. To name them by fixed positions, "
-                "set roi.sections."
+                "set a grid of rows and columns, as in 'roi.sections=[2,3]'."
             )
         elif self.sections == "auto":
             notes.append(
-                "The scan has the same size as those of the Scots pine paper, so that paper's three sections are used."
+                "The scan has the same size as the Scots pine scans of Neuwirthová et al. (2026), so their three "
+                "sections (fixed plant positions) are used."
             )
         if self.refine:
             plant &= ~find_specks(plant, positions)
+            # Edge pixels may join a plant, unless a reviewer marked their cluster as background.
             marks = self.centroids.marks | corrections.clusters
             marked_background = [cluster for cluster, marked_plant in marks.items() if not marked_plant]
             allowed = (clusters >= 0) & ~np.isin(clusters, marked_background)
@@ -167,18 +168,19 @@ class Seedlings:
     def _cluster_sections(
         self, scan: Scan, sections: list[Box], bands: slice, centroids: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, list[Pixels]]:
-        """Run k-means in each section of a scan, on the pixels that pass the vegetation index.
+        """Run k-means in each section (box) of a scan, on the pixels whose vegetation index reaches the threshold.
 
         Returns:
-            Each pixel's cluster or negative code; each pixel's section, from 1 (the later one where two overlap);
-            and the spectra that were read, if they fit in memory.
+            Each pixel's cluster, or a negative code that says why it has none; each pixel's section, from 1 (the
+            later one where two overlap); and the spectra that were read, if they fit in memory.
         """
         passed = plant_index(scan) >= self.threshold
         fits_in_memory = np.count_nonzero(passed) * len(scan.wavelengths) <= MOST_HELD_VALUES
 
         def cluster_section(box: Box) -> tuple[np.ndarray, list[Pixels]]:
-            """Cluster the pixels of one section that pass the index. Returns their clusters, and any spectra to
-            keep.
+            """Cluster the pixels of one box whose vegetation index reaches the threshold.
+
+            Returns their clusters and, if those fit in memory, their spectra.
             """
             rows, samples = np.nonzero(passed[box])
             where = (rows + (box[0].start or 0)) * scan.shape[1] + samples + (box[1].start or 0)
@@ -205,7 +207,8 @@ class Seedlings:
         the others are only assigned to them.
 
         Returns:
-            Each pixel's cluster or negative code, and the spectra if they were read at once and lack no band.
+            Each pixel's cluster, and the spectra if they were read at once and lack no band. A pixel that is far
+            from every initial centroid gets ``_UNFIT``, and a saturated or incomplete one gets ``_UNUSABLE``.
         """
         parts = math.ceil(len(where) * len(scan.wavelengths) / MOST_HELD_VALUES)
         clusters = np.full(len(where), _UNUSABLE, np.int16)
@@ -232,7 +235,11 @@ class Seedlings:
         return clusters, read
 
     def _region(self, name: str, label: int, group_counts: np.ndarray, unfit_pixels: int) -> Region:
-        """The table's row for one plant position. ``group_counts`` holds its plant pixels in each tissue group."""
+        """The table's row for one plant position, with the share of its pixels in each tissue group.
+
+        A tissue group is a set of similar plant clusters, and ``group_counts`` gives the plant pixels in each.
+        ``unfit_pixels`` is the number of pixels that are far from every centroid.
+        """
         total = group_counts.sum()
         empty = bool(total < self.min_pixels)
         facts = {"position": name, "empty": empty, "unfit_pixels": int(unfit_pixels)}
@@ -251,6 +258,7 @@ def _centroids_on_scan_bands(scan: Scan, centroids: Centroids) -> tuple[slice, n
         )
     bands = slice(*np.searchsorted(scan.wavelengths, [low - 0.5, high + 0.5]))
     wanted = scan.wavelengths[bands]
+    # Wavelengths within 0.2 nm are taken as equal. Otherwise the centroids are interpolated.
     if len(wanted) == len(centroids.wavelengths) and np.abs(wanted - centroids.wavelengths).max() < 0.2:
         return bands, centroids.spectra
     interpolated = [np.interp(wanted, centroids.wavelengths, spectrum) for spectrum in centroids.spectra]
@@ -269,7 +277,7 @@ def _check_sections(sections: Any) -> None:
     if isinstance(sections, Mapping):
         is_valid = bool(sections) and all(map(is_box, sections.values()))
     else:
-        is_grid = are_integers(sections, 2) and min(sections) >= 1 and sections[0] <= 26
+        is_grid = are_integers(sections, 2) and min(sections) >= 1 and sections[0] <= 26  # rows A to Z
         is_valid = is_grid or sections in ("auto", "scots_pine")
     if not is_valid:
         raise InputError(
@@ -287,7 +295,7 @@ def section_boxes(
     """
     if sections == "auto" and shape != SCOTS_PINE_SHAPE:
         return None
-    if isinstance(sections, str):
+    if isinstance(sections, str):  # scots_pine, or auto for a scan of that paper's size
         sections = SCOTS_PINE
     elif not isinstance(sections, Mapping):
         down, across = (
@@ -301,7 +309,8 @@ def section_boxes(
         if bottom > shape[0] or right > shape[1] or top == bottom or left == right:
             raise InputError(
                 f"Section {name} (lines {top} to {bottom}, samples {left} to {right}) does not fit a scan of "
-                f"{shape[0]} lines and {shape[1]} samples. Change roi.sections."
+                f"{shape[0]} lines and {shape[1]} samples. Set roi.sections to boxes inside the scan, or to a grid of "
+                "rows and columns, as in 'roi.sections=[2,3]'."
             )
     return {str(name): np.s_[box[0] : box[1], box[2] : box[3]] for name, box in sections.items()}
 
@@ -326,6 +335,7 @@ def separate_plants(
     is_large_enough = sizes >= max(min_pixels, _DEBRIS_SHARE * sizes.max())
     clumps = relabel_sequential(components * is_large_enough[components])
     areas = np.bincount(clumps.ravel())[1:]
+    # A clump is a group of nearby plant pixels. One that is much larger than the typical clump is split.
     typical = typical_area(areas)
     split = clumps
     if areas.max(initial=0) > _TWO_PLANTS * typical:
@@ -342,7 +352,7 @@ def _relabel_in_reading_order(labels: np.ndarray) -> np.ndarray:
         [(down.start, down.stop, across.start) for down, across in boxes], (-1, 3)
     ).T
     middle = (top + bottom) / 2
-    # A plant whose middle lies below the first plant of a row starts the next row.
+    # A plant whose middle lies below the bottom of a row's first plant starts the next row.
     row = np.zeros(len(boxes))
     row_bottom = 0
     for index in middle.argsort():
@@ -396,20 +406,24 @@ def _box_overlap(first: Sequence[int], second: Sequence[int]) -> float:
 
 
 def plant_index(scan: Scan) -> np.ndarray:
-    """The vegetation index MCARI1 at each pixel of a scan: ``1.2 · (2.5 · (R740 − R672) − 1.3 · (R740 − R556))``."""
+    """The vegetation index MCARI1 at each pixel of a scan: ``1.2 · (2.5 · (R740 − R672) − 1.3 · (R740 − R556))``.
+
+    Raises ``InputError`` if the scan lacks those bands, or if its values are too large to be reflectance.
+    """
     bands = scan.nearest(INDEX_WAVELENGTHS)
     if np.abs(scan.wavelengths[bands] - INDEX_WAVELENGTHS).max() > _MAX_BAND_DISTANCE:
         raise InputError(
             f"roi=seedlings needs bands near 556, 672 and 740 nm, but {scan.file} lacks at least one of them. "
-            f"Its bands run from {scan.wavelengths[0]:g} to {scan.wavelengths[-1]:g} nm. Use roi=mask."
+            f"Its bands run from {scan.wavelengths[0]:g} to {scan.wavelengths[-1]:g} nm. "
+            "Paint the plants in a label image instead, and use roi=mask --mask mask.png."
         )
     values = scan.image(bands)
-    if np.isnan(
-        values
-    ).any():  # use a neighbouring band, or a dead element would cut a line through every plant
+    # Fill gaps from a neighbouring band. Otherwise a dead detector element would cut a line through every plant.
+    if np.isnan(values).any():
         for shift in (1, -1):
             beside = scan.image((bands + shift).clip(0, len(scan.wavelengths) - 1))
             values = np.where(np.isnan(values), beside, values)
+    # Uncalibrated values pass as reflectance only if at most 5% of them exceed 2.
     if scan.quantity != "reflectance" and (values > 2).mean() > 0.05:
         raise InputError(
             f"roi=seedlings needs reflectance, but {scan.file} holds values up to {np.nanmax(values):g}. "
@@ -454,7 +468,7 @@ def learn_centroids(scans: Sequence[Scan], count: int, threshold: float, seed: i
     if edge < _MIN_RED_EDGE * red:
         raise InputError(
             f"In {scans[0].file} and the other scans tried, most pixels that reach roi.threshold={threshold:g} lack "
-            f"a leaf's red edge, so they may be the tray. Raise the threshold. {_NOT_GREEN}"
+            f"a leaf's red edge, so they may be the tray. Set a higher roi.threshold. {_NOT_GREEN}"
         )
     plant = _leaf_share(spectra, leaf, np.concatenate(background)) >= _MIN_LEAF_SHARE
     order = np.lexsort((-spectra.mean(axis=1), ~plant))
@@ -462,7 +476,7 @@ def learn_centroids(scans: Sequence[Scan], count: int, threshold: float, seed: i
 
 
 def _pure_leaf_spectrum(pixels: np.ndarray, index: np.ndarray) -> np.ndarray:
-    """Estimate the spectrum of pure leaf: the mean of the tenth of (pixels, bands) with the highest vegetation index.
+    """Estimate the spectrum of pure leaf: the mean of the 10% of ``pixels`` with the highest vegetation index.
 
     Pixels unlike the median spectrum are left out first, since a plastic tag may have a higher index than any leaf.
     """
@@ -519,9 +533,10 @@ def _leaf_share(spectra: np.ndarray, leaf: np.ndarray, background: np.ndarray) -
 
 
 def find_specks(plant: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """A mask of the isolated parts of the mask ``plant``, such as moss, that are tiny beside their section's plant.
+    """A mask of the specks, such as moss: isolated parts of ``plant`` that are far smaller than the plant beside them.
 
-    ``positions`` gives the number of each pixel's section. All three arrays are (lines, samples).
+    Each part is compared with the largest part in its section (the area of one plant). ``positions`` gives the number
+    of each pixel's section. All three arrays are (lines, samples).
     """
     component = ndimage.label(ndimage.maximum_filter(plant, _MAX_NEEDLE_GAP))[0][plant]
     section = positions[plant]
@@ -579,7 +594,8 @@ def find_plant_edges(
 def _plant_cover(pixels: np.ndarray, backgrounds: np.ndarray, plants: np.ndarray) -> np.ndarray:
     """Estimate the share of each pixel that plant covers, from 0 to 1, by unmixing two spectra.
 
-    Each pixel is fitted as ``cover · plant + (1 − cover) · background``, for every pair. The closest fit decides.
+    Each pixel is fitted as ``cover · plant + (1 − cover) · background``, for every pair of a plant spectrum and a
+    background. The pair with the least squared error gives the result.
 
     Args:
         pixels: (pixels, bands) spectra.

@@ -105,7 +105,7 @@ def test_exposures_that_cannot_be_corrected_are_refused(cube):
     scene = cube("a", 1000, {"tint": 20, "gain": 2})
     with pytest.raises(InputError, match="unit of this camera's gain"):
         open_scan(scene, cube("white", 2000, {"tint": 20, "gain": 1}))
-    with pytest.raises(InputError, match="dark that was taken with the scan's settings"):
+    with pytest.raises(InputError, match="dark reference that was taken with the scan's settings"):
         open_scan(scene, cube("white", 2000), cube("dark", 100, {"tint": 5}))
 
 

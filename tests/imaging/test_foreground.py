@@ -67,4 +67,4 @@ def test_the_default_judges_each_scan_and_says_what_it_did(tmp_path):
     table = result.table.set_index("id")
     assert table["roi"].to_dict() == dict.fromkeys(scenes, "whole") | {"seed": "foreground"}
     assert table.loc["seed", "400"] == pytest.approx(0.7, abs=0.005)
-    assert any("1 are cut from their background and 6 are whole" in note for note in result.notes)
+    assert any("background is left out in 1 and every pixel is used in 6," in note for note in result.notes)
