@@ -62,7 +62,8 @@ class Inbox:
     def watch(self, stop: Event | None) -> Iterator[Iterator[Arrival]]:
         """Yield the newly completed files, oldest first, every few hundredths of a second until ``stop`` is set.
 
-        Files that are already in the folder count as new. Most batches are empty.
+        Each item is an iterator of files, and is usually empty. Files that are already in the folder are treated as
+        new.
         """
         listing_due = 0.0
         for changed in self._notifications(stop):
@@ -70,11 +71,12 @@ class Inbox:
             started = time.monotonic()
             if started > listing_due:
                 self._record_changes([str(self.folder)])
+                # A large folder is listed less often, so that listing takes at most a twentieth of the time.
                 listing_due = started + max(_LISTING_SECONDS, 20 * (time.monotonic() - started))
             yield self._completed_files()
 
     def refuse(self, arrival: Arrival) -> None:
-        """Remember that a file failed, to yield it again when a reference or mask arrives that it may have lacked."""
+        """Remember that a file could not be read, so that it is yielded again when a reference or a mask arrives."""
         self._refused.add(arrival.file)
 
     def retry(self, files: Iterable[Path] | None = None) -> None:
@@ -111,7 +113,10 @@ class Inbox:
                 yield {str(self.folder)}
 
     def _record_changes(self, names: Iterable[str]) -> None:
-        """Record which of the files in ``names`` have a new size or time. Folders in it are searched."""
+        """Queue each file in ``names`` whose size or modification time has changed, searching any folder in ``names``.
+
+        Hidden and ignored files are skipped. A file that no longer exists is forgotten.
+        """
         for name in names:
             within = name[len(str(self.folder)) :]
             is_hidden = f"{os.sep}." in within or f"{os.sep}~$" in within  # ~$ is Excel's lock file
@@ -131,7 +136,10 @@ class Inbox:
                 self._changed[Path(name)] = time.monotonic()
 
     def _completed_files(self) -> Iterator[Arrival]:
-        """Yield the changed files that are now completely written, oldest first, and take them off the queue."""
+        """Yield the changed files that are now completely written, oldest first, and take them off the queue.
+
+        References and masks are not yielded. When one of them is complete, the files that failed are queued again.
+        """
         scans: dict[Path, list[Path]] = {}
         for file in list(self._changed):
             if str(file) not in self._states or not (self._is_wanted(file) or self._is_companion(file)):
@@ -156,7 +164,10 @@ class Inbox:
             yield Arrival(scan, max(times), sum(sizes), tuple(sorted(references)))
 
     def _is_companion(self, file: Path) -> bool:
-        """Whether a file is a white or dark reference or a mask, and not a sample. References are also remembered."""
+        """Whether a file is a white or dark reference or a mask, and not a sample.
+
+        A reference cube is also added to ``self._references``.
+        """
         if file.suffix.lower() in (".hdr", *_DATA_SUFFIXES) and reference_role(scan_name(file)):
             if file not in self._references and is_cube(file):
                 self._references.add(file)
@@ -173,6 +184,7 @@ class Inbox:
 
     def _seconds_since_change(self, files: list[Path]) -> float:
         """Return the seconds since any of ``files`` was last seen to change."""
+        # A file that is not in the queue is given a time long ago.
         return time.monotonic() - max(self._changed.get(file, -_OPEN_SECONDS) for file in files)
 
     def _is_finished(self, files: list[Path]) -> bool:
@@ -185,6 +197,7 @@ class Inbox:
                 return False
         except OSError:
             return False
+        # Some programs never close their files, so the wait for that is limited.
         return age > _OPEN_SECONDS or not any(map(_is_being_written, files))
 
 
@@ -197,8 +210,9 @@ def _size_and_time(name: str) -> _State:
 def _seems_truncated(file: Path) -> bool:
     """Whether a text file seems to stop in the middle of its last line.
 
-    Many programs write no line break after the last line. That line counts as complete if it has as many cells as
-    the line before, and its last number is as long as one of those above it (or, in a short table, beside it).
+    Many programs write no line break after the last line. Such a line is taken as complete if it has as many cells as
+    the line before, and its last cell is at least as long as the shortest cell above it. In a table of one row, the
+    last cell is compared with the cells beside it.
     """
     try:
         with file.open("rb") as handle:

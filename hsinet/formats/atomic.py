@@ -30,7 +30,7 @@ def resolve_output_path(out: Path | str) -> Path:
 
 @contextmanager
 def name_file_in_disk_errors(out: Path | str) -> Iterator[None]:
-    """Re-raise a "disk full" error from the block with ``out`` as its file name, instead of a temporary file's."""
+    """Re-raise a "disk full" error in the ``with`` block so that it names ``out``, and not a temporary file."""
     try:
         yield
     except OSError as error:
@@ -41,20 +41,20 @@ def name_file_in_disk_errors(out: Path | str) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path | str) -> Iterator[Path]:
-    """Write a file atomically: yield a temporary path, which replaces ``path`` if the block raises no error.
+    """Yield a temporary path to write to, and rename it to ``path`` if the ``with`` block raises no error.
 
-    The temporary file is hidden, lies in the same folder and has the same suffix.
+    The temporary file is hidden, lies in the same folder and has the same suffix. Missing folders are created.
     """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".partial-{uuid.uuid4().hex[:12]}{path.suffix}")
+    temporary = path.with_name(f".partial-{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
         with name_file_in_disk_errors(path):
-            yield draft
-            flush_to_disk(draft)
-            draft.replace(path)
+            yield temporary
+            flush_to_disk(temporary)
+            temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def flush_to_disk(file: Path) -> None:
@@ -77,9 +77,9 @@ def unused_backup_name(file: Path) -> Path:
 
 @contextmanager
 def lock_output(target: Path) -> Iterator[None]:
-    """Lock ``target`` for writing while the block runs, or refuse if another run holds the lock.
+    """Lock ``target`` for writing while the block runs, or refuse if another process has locked it.
 
-    The operating system releases the lock if the process dies.
+    The lock is a hidden file beside ``target``. The operating system releases it if the process dies.
     """
     file = target.with_name(f".{target.name}.lock")
     try:

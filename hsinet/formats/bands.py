@@ -57,7 +57,7 @@ class Bands:
     def holes(self) -> np.ndarray:
         """The positions of the bands that follow a wide gap in wavelength, where a plotted line should break.
 
-        This is for the bands of a single tissue.
+        A gap is wide if it is over about five times the mean step. This is for the bands of a single tissue.
         """
         return np.flatnonzero(np.diff(self.wavelengths) > 5 * np.ptp(self.wavelengths) / len(self)) + 1
 
@@ -96,6 +96,7 @@ def are_micrometres(numbers: np.ndarray, unit: str) -> bool:
     """Whether wavelengths are in micrometres, judged by their ``unit`` or, if that is "", by their range."""
     if unit:
         return unit[0] in "uµμ"
+    # The spectrum starts between the ultraviolet and the near infrared, and ends within the mid infrared.
     is_in_range = 0.18 <= numbers.min() < 2.6 and numbers.max() <= 25
     return bool(len(numbers) >= MIN_SPECTRUM_BANDS and is_in_range and (numbers % 1).any())
 
@@ -104,8 +105,9 @@ def could_be_wavelengths(numbers: np.ndarray, unit: str = "") -> bool:
     """Whether ``numbers`` could be the wavelengths or wavenumbers of a spectrum. ``unit`` is "" if none is stated."""
     if len(numbers) < (2 if unit else 3) or not 0 < numbers.min() <= numbers.max() < 1e5:
         return False
+    # Many numbers with decimals are the wavelengths of a detector's pixels.
     is_detector_axis = len(numbers) >= MIN_SPECTRUM_BANDS and (numbers % 1).any()
-    shortest = SHORTEST_NM - 30 if is_detector_axis else SHORTEST_NM  # a detector may start a little lower
+    shortest = SHORTEST_NM - 30 if is_detector_axis else SHORTEST_NM  # these may start a little lower
     return bool(unit) or numbers.min() >= shortest or are_micrometres(numbers, unit)
 
 
@@ -125,8 +127,8 @@ def to_nanometres(numbers: np.ndarray, unit: str, notes: list[str], what: str = 
         return numbers if unit == "nm" else np.round(numbers * _NANOMETRES_IN[unit], 9)
     falling = len(numbers) > 2 and bool((np.diff(numbers) < 0).all())
     if unit or _are_wavenumbers(numbers, falling):
-        cure = "" if unit else " If they are nm, say so in the file, as in '1100 nm'."
-        notes.append(f"The {what} are taken as wavenumbers (cm⁻¹) and converted to nm.{cure}")
+        advice = "" if unit else " If they are nm, say so in the file, as in '1100 nm'."
+        notes.append(f"The {what} are taken as wavenumbers (cm⁻¹) and converted to nm.{advice}")
         return 1e7 / numbers
     if falling or numbers.max() > LONGEST_USUAL_NM:
         notes.append(
@@ -140,7 +142,8 @@ def _are_wavenumbers(numbers: np.ndarray, falling: bool) -> bool:
     """Guess whether an axis without a unit is in cm⁻¹. ``falling`` says that its numbers decrease.
 
     Instruments that reach past the near infrared sample evenly in wavenumber, whichever unit they write. So an axis
-    with even steps is in cm⁻¹ if it goes beyond 3000, or falls by the step of a Fourier-transform instrument.
+    with even steps is in cm⁻¹ if it goes beyond 3000, or if it decreases in the steps that Fourier-transform
+    instruments use.
     """
     if numbers.max() > LONGEST_USUAL_NM:
         return _unevenness(1 / numbers) >= _unevenness(numbers)
@@ -158,8 +161,9 @@ def _unevenness(axis: np.ndarray) -> float:
 def tissue_of_target(target: str, bands: Bands, mapped: Mapping[str, Sequence[str]]) -> str | None:
     """Return the tissue whose spectrum belongs to the trait ``target``, or None.
 
-    That is the tissue under which ``mapped`` (the setting ``data.tissues``) lists the trait, or else the tissue with
-    whose name the trait's name starts.
+    A tissue is a part of a sample with its own spectrum, such as heartwood. ``mapped`` (the setting ``data.tissues``)
+    lists the traits of each tissue. A trait that is not listed belongs to the tissue whose name starts its own name, as
+    in ``heartwood_lignin``. A listed tissue that has no bands is refused.
     """
     tissues = {name.casefold(): name for name in bands.tissues if name}
     for tissue, targets in mapped.items():
@@ -175,7 +179,7 @@ def tissue_of_target(target: str, bands: Bands, mapped: Mapping[str, Sequence[st
 
 
 def empty_tissues(spectra: np.ndarray, bands: Bands) -> dict[str, np.ndarray]:
-    """For each tissue, return a mask (rows,) of the rows that have no spectrum of it, such as no heartwood."""
+    """For each tissue, such as heartwood, return a mask (rows,) of the rows in which all its bands are NaN."""
     empty = {}
     for tissue, part in bands.tissues.items():
         is_empty = np.isnan(spectra[:, part.start])  # only these rows need a look at all bands
@@ -185,10 +189,10 @@ def empty_tissues(spectra: np.ndarray, bands: Bands) -> dict[str, np.ndarray]:
 
 
 def fill_empty_tissues(spectra: np.ndarray, bands: Bands) -> np.ndarray:
-    """Return ``spectra`` (rows, bands) with each wholly missing tissue filled from the first row that has it.
+    """Return ``spectra`` (rows, bands) with placeholder values where a row lacks a whole tissue, such as heartwood.
 
-    The filler only keeps the arithmetic finite. The caller must neither train on it nor report results for it.
-    Single missing bands stay NaN.
+    The values come from the first row that has the tissue, and only keep NaN out of later calculations. The caller must
+    neither train on them nor report results for them. Single missing bands stay NaN. ``spectra`` is not changed.
     """
     empty = {tissue: rows for tissue, rows in empty_tissues(spectra, bands).items() if rows.any()}
     filled = spectra.copy() if empty else spectra

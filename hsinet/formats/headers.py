@@ -61,12 +61,12 @@ class _Series:
     numbers: np.ndarray  # (columns,) the number in each header
 
     def only(self, keep: np.ndarray) -> "_Series":
-        """Return the series with only the headers under the mask ``keep``."""
+        """Return the series with only the headers for which ``keep`` is true."""
         return _Series(self.prefix, self.unit, self.positions[keep], self.numbers[keep])
 
     @property
     def axis_unit(self) -> str:
-        """The unit of the numbers once they are known to be a spectrum: the stated one, or cm⁻¹ after ``wn``."""
+        """The unit of the numbers as a spectral axis: the stated unit, or else cm⁻¹ if the prefix ends in ``wn``."""
         return self.unit or ("cm-1" if re.search(r"(?i)(?<![a-z])wn$", self.prefix) else "")
 
     @property
@@ -82,7 +82,7 @@ def classify_columns(headers: Sequence[str], source: str, unit: str = "", number
         headers: All the table's headers.
         source: The table's name, for messages.
         unit: The unit of the headers that state none; "" to guess it.
-        numbered: If no wavelengths are found, take a run such as ``V1`` … ``V700`` as numbered bands.
+        numbered: If no wavelengths are found, take a series such as ``V1`` … ``V700`` as numbered bands.
     """
     all_series = _group_headers(headers, unit)
     candidates = (_drop_distant_numbers(_drop_years(series)) for series in all_series)
@@ -106,7 +106,7 @@ def classify_columns(headers: Sequence[str], source: str, unit: str = "", number
     band_like = [headers[i] for i in facts if i in between_bands or headers[i].isdecimal()]
     if len(spectrum) and band_like:
         notes.append(
-            f"These columns are not taken for wavelengths, and are no part of the spectra: {first_few(band_like)}."
+            f"These columns are not read as wavelengths, so they are not in the spectra: {first_few(band_like)}."
         )
     return Columns(bands, spectrum, facts, notes)
 
@@ -164,17 +164,18 @@ def wavelengths_from_headers(names: Sequence[str], notes: list[str], unit: str =
 def _find_numbered_bands(all_series: list[_Series]) -> list[tuple[str, np.ndarray, np.ndarray]]:
     """Find bands that have numbers instead of wavelengths. Returns each tissue's name, positions and numbers.
 
-    They are the series named ``band``, or else the only long series that counts up in steps of 1.
+    A series is a group of headers with one prefix and a number. The bands are the series whose prefix is ``band``
+    (after any tissue's name), or else the only long series whose numbers rise in steps of 1.
     """
-    counts = [series for series in all_series if not series.unit and not (series.numbers % 1).any()]
+    integer_series = [series for series in all_series if not series.unit and not (series.numbers % 1).any()]
     named_band = [
         (match[1] or "", series.positions, series.numbers)
-        for series in counts
+        for series in integer_series
         if (match := _BAND_NUMBER.fullmatch(series.prefix)) and len(series.numbers) > 1
     ]
     consecutive = [
         ("", series.positions, series.numbers)
-        for series in counts
+        for series in integer_series
         if (series.is_plain or _COUNTER.fullmatch(series.prefix))
         and len(series.numbers) >= _MIN_NUMBERED_BANDS
         and series.numbers[0] < MIN_SPECTRUM_BANDS
@@ -185,15 +186,15 @@ def _find_numbered_bands(all_series: list[_Series]) -> list[tuple[str, np.ndarra
 
 def _group_headers(headers: Sequence[str], default_unit: str) -> list[_Series]:
     """Parse each header as a prefix, a number and a unit, and group the headers that share a prefix and a unit."""
-    members: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[tuple[int, str]]] = defaultdict(list)
     for position, header in enumerate(headers):
         if header.isascii() and header.replace(".", "", 1).isdigit():
-            members["", default_unit].append((position, header))
+            groups["", default_unit].append((position, header))
         elif len(header) < 100 and (match := _HEADER.fullmatch(_normalise_header(header))):
             key = match[1].rstrip(" _.-:([").lower(), match[3] or default_unit
-            members[key].append((position, match[2]))
+            groups[key].append((position, match[2]))
     series = []
-    for (prefix, unit), pairs in members.items():
+    for (prefix, unit), pairs in groups.items():
         positions, texts = zip(*pairs, strict=True)
         prefix_as_written = headers[positions[0]][: len(prefix)]
         unit = unit.lower() or unit_in_heading(prefix)
@@ -217,6 +218,7 @@ def _parse_header_numbers(texts: Sequence[str], unit: str) -> np.ndarray:
         values = np.array([parse_number(text) for text in texts])
     small = values < SHORTEST_NM
     may_have_thousands = unit[:1] not in ("u", "µ", "μ") and (not small.all() or unit or "," in texts[0])
+    # Numbers that are too small for nm are read as thousands, if all of them look like 1,000 or 1.000.
     if may_have_thousands and all(
         AMBIGUOUS_NUMBER.fullmatch(texts[i]) for i in np.flatnonzero(small).tolist()
     ):
@@ -225,7 +227,10 @@ def _parse_header_numbers(texts: Sequence[str], unit: str) -> np.ndarray:
 
 
 def _drop_years(series: _Series) -> _Series:
-    """Drop the headers from 1900 to 2100 that seem to be years, as they do not continue the wavelengths beside them."""
+    """Return a series of numbered headers without those from 1900 to 2100 that seem to be years, not wavelengths.
+
+    Such headers are kept if they have a unit, continue the wavelengths beside them, or are too many to be years.
+    """
     numbers = series.numbers
     is_year_like = (numbers >= 1900) & (numbers <= 2100) & (numbers == numbers.round())
     if series.unit or not is_year_like.any():
@@ -237,6 +242,7 @@ def _drop_years(series: _Series) -> _Series:
     usual_step = np.median(steps)
     has_direction = usual_step and np.mean(np.sign(steps) == np.sign(usual_step)) >= 0.6
     if has_direction and _is_ordered(numbers[~is_year_like]):
+        # A run of headers ends at a column of another kind, a step backwards, or a step of over five usual steps.
         breaks = (np.diff(series.positions) > 1) | (steps / usual_step <= 0) | (steps / usual_step > 5)
         for run in np.split(np.arange(len(numbers)), np.flatnonzero(breaks) + 1):
             keep[run] = (
@@ -248,7 +254,10 @@ def _drop_years(series: _Series) -> _Series:
 
 
 def _drop_distant_numbers(series: _Series) -> _Series:
-    """Drop the few headers, such as ``1`` or ``20240501``, that lie far outside a spectrum in nanometres."""
+    """Return a series of numbered headers without the few, such as ``1`` or ``20240501``, that are far from the rest.
+
+    This applies only if no unit is stated, and at least 70% of the numbers are usual wavelengths in nm.
+    """
     usual = series.numbers[(series.numbers >= SHORTEST_NM) & (series.numbers <= LONGEST_USUAL_NM)]
     if series.unit or len(usual) < max(3, 0.7 * len(series.numbers)):
         return series
@@ -263,9 +272,9 @@ def _is_ordered(numbers: np.ndarray) -> bool:
 
 
 def _lies_between_bands(run: np.ndarray, numbers: np.ndarray, year: np.ndarray) -> bool:
-    """Whether a run of year-like headers has a certain band on each side, one below 2000 and one above.
+    """Whether a run of headers that look like years lies between two wavelengths, one below 2000 and one above.
 
-    ``run`` holds positions in ``numbers``, and ``year`` masks the numbers that could be years.
+    ``run`` gives the run's positions in ``numbers``, and ``year`` is true for each number that could be a year.
     """
     before = numbers[: run[0]][~year[: run[0]]]
     after = numbers[run[-1] :][~year[run[-1] :]]
@@ -273,15 +282,19 @@ def _lies_between_bands(run: np.ndarray, numbers: np.ndarray, year: np.ndarray) 
 
 
 def _could_be_spectrum(series: _Series) -> bool:
-    """Whether a series' numbers could be wavelengths. After an unknown prefix, small numbers need a unit."""
+    """Whether the numbers in a series of headers, such as ``X500`` and ``X510``, could be wavelengths.
+
+    If the prefix could be a trait's name, numbers that are too small for nm are accepted only with a stated unit.
+    """
     bare_micrometres = not series.unit and series.numbers.min(initial=np.inf) < SHORTEST_NM
     return could_be_wavelengths(series.numbers, series.unit) and (series.is_plain or not bare_micrometres)
 
 
 def _choose_spectra(candidates: list[_Series]) -> list[_Series]:
-    """Choose the series that are spectra: the main one, and those that are long or share its prefix or wavelengths.
+    """Choose which series of numbered headers are spectra, and which are only traits such as ``gdd_300``.
 
-    The other series are traits, such as ``gdd_300``.
+    The main series is the longest. Among long series, one with a unit or without a tissue's name is preferred. Another
+    series is a spectrum too if it is long, or has the main one's prefix or wavelengths.
     """
     if not candidates:
         return []
@@ -293,4 +306,5 @@ def _choose_spectra(candidates: list[_Series]) -> list[_Series]:
         or series.prefix == main.prefix
         or np.array_equal(series.numbers, main.numbers)
     ]
+    # Fewer than five headers with an unknown prefix are taken as traits, unless a second series was found too.
     return found if main.is_plain or len(main.numbers) >= 5 or len(found) > 1 else []

@@ -43,7 +43,8 @@ def find_wavelengths(
 ) -> tuple[str, np.ndarray, list[str]] | None:
     """Find the vector of wavelengths among ``arrays``. Its length must be one of ``lengths``.
 
-    Returns its name, its values in nm and notes on what was assumed; or None if no vector fits.
+    Returns its name, its values in nm and notes on what was assumed; or None if no vector fits. Several different
+    vectors that fit are refused, unless only one is named like wavelengths.
     """
     found = {
         name: values.astype(float)
@@ -86,7 +87,8 @@ def is_matlab_cube(file: Path) -> bool:
 def open_matlab_cube(file: Path) -> Cube:
     """Open the only three-axis array of a MATLAB file as a cube.
 
-    The bands are its last axis, unless only another axis has the length of the file's wavelengths.
+    The bands are the last axis whose length equals the number of wavelengths in the file. If the file has no
+    wavelengths, they are the array's last axis.
     """
     arrays = read_arrays(file)
     cubes = _cube_names(arrays)
@@ -119,16 +121,20 @@ def _cube_names(arrays: Arrays) -> list[str]:
 
 @lru_cache(maxsize=1)
 def _load_arrays(file: Path, changed: object) -> Arrays:
-    """Unpack, check and load a MATLAB file's arrays. ``changed`` holds its times and size, only as a cache key."""
+    """Unpack, check and load a MATLAB file's arrays. ``changed`` (its times and size) is only a cache key.
+
+    A file that is damaged, too large or of another version is refused.
+    """
     from scipy.io import loadmat
 
     bytes_left = min(_MAX_BYTES, max(_ALWAYS_ALLOWED_BYTES, _MAX_COMPRESSION_RATIO * file.stat().st_size))
     with file.open("rb") as handle:
         start = handle.read(128)
+        # The header ends with the format's version and a mark of the byte order.
         if start[124:] not in (b"\0\1IM", b"\1\0MI") or file.stat().st_size > bytes_left:
             raise InputError(
                 f"{file} is not a MATLAB file of version 5 to 7, under 2 GiB. If it is of version 7.3, save it "
-                "again with save(name, '-v7'), or export a table as CSV and a cube with enviwrite."
+                "again with save(name, '-v7'). Or export a table as CSV, or a cube with MATLAB's enviwrite."
             )
         raw = handle.read()
     order = "<" if start.endswith(b"IM") else ">"
@@ -143,7 +149,7 @@ def _load_arrays(file: Path, changed: object) -> Arrays:
             if bytes_left < 0:
                 raise InputError(
                     f"{file} unpacks to over {_MAX_COMPRESSION_RATIO} times its size or over 2 GiB, which are "
-                    "hsinet's limits. Export a table as CSV, or a cube with enviwrite."
+                    "hsinet's limits. Export a table as CSV, or a cube with MATLAB's enviwrite."
                 )
             if decompressed is not None:
                 ((kind, body),) = _iter_elements(memoryview(decompressed), order)
@@ -174,6 +180,7 @@ def _iter_elements(data: memoryview, order: str) -> Iterator[tuple[int, memoryvi
             raise ValueError("it ends early")
         else:
             yield kind, data[8 : 8 + size]
+        # Uncompressed elements are padded to a multiple of 8 bytes.
         data = data[8 + size + (0 if kind == _COMPRESSED else -size % 8) :]
 
 
@@ -199,6 +206,7 @@ def _check_matrix(kind: int, body: memoryview, order: str) -> None:
         and len(parts) == leading + nested
         and set(kinds[:leading]) <= _NUMBER_OR_TEXT_TYPES
     )
+    # The array's dimensions must agree with its number of nested arrays, and with its size in bytes.
     if array_class < 16:
         count = math.prod(np.frombuffer(parts[1][1], f"{order}u4").tolist())
         if array_class in (_STRUCT, _OBJECT):

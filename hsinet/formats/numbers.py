@@ -72,15 +72,15 @@ def is_number(cell: object) -> bool:
 
 
 def decimal_mark(cells: Iterable[object]) -> str | None:
-    """Return the decimal mark, "." or ",", that most cells show, or None if they show neither.
+    """Return the decimal mark, "." or ",", that most cells use, or None if the cells do not decide it.
 
-    ``1,5`` and ``1.234,5`` show a comma. ``1,234`` shows nothing, as its comma may separate thousands.
+    ``1,5`` and ``1.234,5`` use a comma. ``1,234`` is no evidence, as its comma may separate thousands.
     """
     votes_for_point = 0
     for cell in cells:
         if isinstance(cell, str) and ("." in cell or "," in cell):
             votes_for_point += (parse_number(cell, ".") is not None) - (parse_number(cell, ",") is not None)
-            if abs(votes_for_point) > 50:
+            if abs(votes_for_point) > 50:  # a clear majority
                 break
     if votes_for_point == 0:
         return None
@@ -90,7 +90,8 @@ def decimal_mark(cells: Iterable[object]) -> str | None:
 def normalise_separators(text: str, count: int | None = None) -> str:
     """Replace the commas and semicolons that separate a list of numbers by spaces.
 
-    A comma between two digits is kept as a decimal mark, if only that gives ``count`` numbers, as the file declares.
+    ``count`` is how many numbers the file declares. Commas between two digits are kept as decimal marks if that is the
+    only way to get ``count`` numbers.
     """
     split_at_all_commas = text.translate(_SEPARATORS)
     if "," not in text or len(split_at_all_commas.split()) == count:
@@ -124,7 +125,7 @@ def read_numbers(text: str, count: int | None = None) -> np.ndarray:
 def matches_missing_code(values: np.ndarray) -> np.ndarray:
     """Return a mask of the values that equal a common missing-value code, such as -9999, or are at least 1e30.
 
-    Such a value may still be true: :func:`find_missing_codes` decides that.
+    Such a value may still be a real measurement: :func:`find_missing_codes` decides that.
     """
     return np.asarray(np.isin(values, CODES) | (np.isfinite(values) & (np.abs(values) >= HUGE)))
 
@@ -133,7 +134,7 @@ def find_missing_codes(values: np.ndarray, margin: float = 10) -> np.ndarray:
     """Return the distinct missing-value codes, such as -99, that occur in ``values`` far from all other values.
 
     A code is far if it is negative and no other value is. It is also far if its distance from the others is over
-    ``margin`` times their range and over a quarter of its own size. So 99 is a true value beside 97.4 and 97.5.
+    ``margin`` times their range and over a quarter of its own size. So 99 is a real value beside 97.4 and 97.5.
 
     >>> find_missing_codes(np.array([21, 25, -99, 99, 9999])).tolist()
     [-99, 99, 9999]
@@ -155,8 +156,9 @@ def find_missing_codes(values: np.ndarray, margin: float = 10) -> np.ndarray:
 def missing_values(stored: np.ndarray, ignore: float | None = None) -> np.ndarray | None:
     """Return a mask of the readings that are NaN, infinite, a fill value or equal to ``ignore``; None if none is.
 
-    A fill value is at least 1e30 in size, or a code of −999 or lower. True readings can be that low too. So a code
-    counts as true if at least as many other readings lie between half and twice its value.
+    A fill value is a number that a program writes for "no data": at least 1e30 in size, or a code such as −9999 (−999
+    or lower). Real readings can be that low too. So a code is kept as a real reading if at least as many other readings
+    lie between half and twice its value.
 
     >>> missing_values(np.array([0.2, -9999, 0.3])).tolist(), missing_values(np.array([-9000, -9999, -12000]))
     ([False, True, False], None)
@@ -174,9 +176,9 @@ def missing_values(stored: np.ndarray, ignore: float | None = None) -> np.ndarra
 
 
 def _fill_mask(stored: np.ndarray) -> np.ndarray:
-    """Return a mask of the readings that are NaN, infinite or a fill value.
+    """Return a mask of the readings that are NaN, infinite or a fill value (a code for "no data", such as −9999).
 
-    ``stored`` must hold at least one reading that is NaN, huge, or -999 or lower.
+    ``stored`` must have at least one reading that is NaN, at least 1e30, or −999 or lower.
     """
     suspect = ~(stored > np.float32(_HIGHEST_FILL / 2))
     if stored.dtype.kind == "f":
@@ -188,6 +190,7 @@ def _fill_mask(stored: np.ndarray) -> np.ndarray:
     for code in CODES:
         if code <= _HIGHEST_FILL and (coded := np.abs(suspects - code) < 1e-3).any():
             is_similar = (suspects >= 2 * code) & (suspects <= code / 2)
+            # The code is a fill value only if it is more common than all other readings of similar size together.
             if 2 * coded.sum() > is_similar.sum():
                 is_fill |= coded
     if not is_fill.all():
@@ -196,6 +199,6 @@ def _fill_mask(stored: np.ndarray) -> np.ndarray:
 
 
 def fills_to_nan(stored: np.ndarray, ignore: float | None = None) -> np.ndarray:
-    """Convert an instrument's readings to float64, with NaN for fill values and for those equal to ``ignore``."""
+    """Convert an instrument's readings to float64, with NaN for "no data" codes such as −9999, and for ``ignore``."""
     missing = missing_values(stored, ignore)
     return stored.astype(float) if missing is None else np.where(missing, np.nan, stored.astype(float))

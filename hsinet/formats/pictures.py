@@ -49,6 +49,7 @@ def _is_16_bit_colour_png(file: Path) -> bool:
     """Whether a file is a PNG with several 16-bit channels, which Pillow would reduce to 8 bits."""
     with file.open("rb") as handle:
         start = handle.read(26)
+    # Byte 24 is the bit depth. Byte 25 is the colour type, which is 0 for grey without transparency.
     return start.startswith(b"\x89PNG") and start[24] == 16 and start[25] != 0
 
 
@@ -67,7 +68,7 @@ def _read_16_bit_png(file: Path) -> np.ndarray:
 
 
 def _fill_transparent(values: np.ndarray, hidden: np.ndarray) -> np.ndarray:
-    """Return the picture ``values`` with −9999 in the pixels under the mask ``hidden`` (lines, samples)."""
+    """Return the picture ``values`` with −9999 (no data) where the mask ``hidden`` (lines, samples) is true."""
     if hidden.any():
         values = values.astype(np.promote_types(values.dtype, np.int16))
         values[hidden] = _TRANSPARENT

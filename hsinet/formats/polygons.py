@@ -184,7 +184,10 @@ def _read_shapefile(copy: Path, file: Path) -> Polygons:
 
 
 def _unpack_shapefile(file: Path, layer: str | None, copy: Path) -> None:
-    """Extract the parts of one shapefile from the zip ``file``, to the path ``copy`` with each part's suffix."""
+    """Extract the parts of one shapefile from the zip ``file``, to the path ``copy`` with each part's suffix.
+
+    ``layer`` names the shapefile if the zip has several.
+    """
     with zipfile.ZipFile(file) as archive:
         members = [member for member in archive.infolist() if not Path(member.filename).name.startswith(".")]
         stems = [member.filename[:-4] for member in members if member.filename.lower().endswith(".shp")]
@@ -213,9 +216,10 @@ def _read_geopackage(copy: Path, layer: str | None, file: Path) -> Polygons:
 
 
 def _refuse_links(copy: Path, file: Path) -> None:
-    """Refuse a GeoPackage that would make GDAL open another file, by a virtual table or a coordinate system.
+    """Refuse a GeoPackage whose virtual tables or coordinate systems would make GDAL open another file.
 
-    GDAL's virtual tables are recognised because plain SQLite cannot describe them.
+    ``copy`` is the temporary copy to check, and messages name the original, ``file``. A virtual table of GDAL is
+    recognised by the error that SQLite raises when it is asked for the table's columns.
     """
     with closing(sqlite3.connect(copy)) as database:
         tables = database.execute("SELECT name FROM sqlite_master WHERE CAST(type AS TEXT) LIKE 'table'")
@@ -233,7 +237,10 @@ def _refuse_links(copy: Path, file: Path) -> None:
 
 
 def _choose_layer(names: list[str], layer: str | None, file: Path) -> str:
-    """Return the name of the layer to read: the user's ``layer``, or else the only one in ``names``."""
+    """Return the name of the layer to read: the user's ``layer``, or else the only one in ``names``.
+
+    If that gives no layer, the file is refused.
+    """
     if not names:
         raise InputError(f"{file} has no layer of polygons. Export the plots again, as polygons.")
     if layer is None and len(names) == 1:
@@ -303,7 +310,8 @@ def _to_cell(value: Any) -> Any:
 def _assign_ids(plots: Polygons, id_field: str | None, file: Path) -> None:
     """Set ``plots.ids`` from the fields in ``id_field``, and refuse missing or repeated ids.
 
-    If the ids come from a field named ``id``, that field is removed from the plots' facts.
+    If the ids come from a field named ``id``, that field is removed from the plots' attributes (``facts``). Plots
+    without any field are numbered in order, with a note.
     """
     names = list(dict.fromkeys(name for fields in plots.facts for name in fields))
     if not names and id_field is None:
@@ -319,7 +327,7 @@ def _assign_ids(plots: Polygons, id_field: str | None, file: Path) -> None:
         for name in names
         if len({fields.get(name) for fields in plots.facts} - {None}) == len(plots.facts)
     ]
-    cure = (
+    advice = (
         f"Name the field of the plots' ids, as in --plot-id {unique[0]}."
         if unique
         else "Name the fields that together tell the plots apart, as in --plot-id row:column."
@@ -327,19 +335,19 @@ def _assign_ids(plots: Polygons, id_field: str | None, file: Path) -> None:
     keys = [spelling.get(name) or spelling.get(name.lower()) for name in wanted]
     if None in keys:
         raise InputError(
-            f"{file} has no field {wanted[keys.index(None)]!r}. It has: {first_few(names, 12)}. {cure}"
+            f"{file} has no field {wanted[keys.index(None)]!r}. It has: {first_few(names, 12)}. {advice}"
         )
     for number, fields in enumerate(plots.facts, 1):
         parts = ["" if fields.get(str(key)) is None else str(fields[str(key)]).strip() for key in keys]
         if not all(parts):
             raise InputError(
-                f"Polygon {number} of {file} has no {keys[parts.index('')]!r}. Fill it in, or use other ids. {cure}"
+                f"Polygon {number} of {file} has no {keys[parts.index('')]!r}. Fill it in, or use other ids. {advice}"
             )
         plots.ids.append("_".join(parts))
         if [str(key).lower() for key in keys] == ["id"]:
             del fields[str(keys[0])]
     if repeated := [name for name, count in Counter(plots.ids).items() if count > 1]:
         raise InputError(
-            f"{file} has several polygons with the same id: {first_few(repeated)}. {cure} If they are parts of one "
+            f"{file} has several polygons with the same id: {first_few(repeated)}. {advice} If they are parts of one "
             "plot, merge them into one feature."
         )

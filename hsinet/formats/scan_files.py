@@ -26,7 +26,7 @@ _REFERENCE_PATTERNS = (
 TABLE_SUFFIXES = (
     ".csv", ".tsv", ".tab", ".txt", ".gz", ".bz2", ".xz", ".zip", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq",
 )  # fmt: skip
-_DRAFT_SUFFIXES = (".tmp", ".part", ".partial", ".filepart", ".crdownload", ".bak")
+_TEMPORARY_SUFFIXES = (".tmp", ".part", ".partial", ".filepart", ".crdownload", ".bak")
 _MASK_ENDINGS = ("_mask", "-mask", ".mask", "_labels")
 _MASK_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".npy", ".hdr")
 References = dict[tuple[str, str], Path]  # by role and by the name of their scan ("" for none)
@@ -133,11 +133,14 @@ def is_mask(file: Path) -> bool:
 
 
 def may_hold_spectra(file: Path, takes_pictures: bool) -> bool:
-    """Whether a file could be a table, a cube or a spectrometer's file. Photographs count if ``takes_pictures``."""
+    """Whether a file could be a table, a cube or a spectrometer's file.
+
+    A photograph is accepted only if ``takes_pictures`` is true.
+    """
     suffix = file.suffix.lower()
     if suffix in PICTURE_SUFFIXES and suffix not in TIFF_SUFFIXES:
         return takes_pictures
-    if suffix in _DRAFT_SUFFIXES:
+    if suffix in _TEMPORARY_SUFFIXES:
         return False
     known = (*TABLE_SUFFIXES, *TIFF_SUFFIXES, *DATA_SUFFIXES, *UNSUPPORTED_FORMATS, ".hdr")
     return suffix in known or is_spectrometer_file(file) or is_text_spectrum(file)
@@ -195,7 +198,10 @@ class IdPattern:
             raise InputError(f"--id-pattern {text!r} must name each part once, as in '{{family}}_{{id}}'.")
 
     def parts(self, file: Path) -> dict[str, str]:
-        """Split a file's name by the pattern, and return the text for each column. Other names are refused."""
+        """Split a file's name by the pattern, and return the text for each column.
+
+        A name that does not fit the pattern is refused.
+        """
         folders = file.parent.parts[len(file.parent.parts) - self.text.count("/") :]
         for name in (scan_name(file), file.name):
             if found := self.expression.search("/".join([*folders, name])):
@@ -206,7 +212,10 @@ class IdPattern:
 
 
 def darks_beside(white: Path) -> list[tuple[str, Path]]:
-    """Return the role and path of each dark reference that is named like ``white``: ``whitedark``, then ``dark``."""
+    """Return the role and path of the dark references that belong to the white reference ``white``, in its folder.
+
+    The role ``whitedark`` (the dark scan for the white reference itself) comes before the role ``dark``.
+    """
     _, scan = reference_role(scan_name(white)) or ("", "")
     found = _darks_in(white.parent, white.parent.stat().st_mtime_ns) if white.is_file() else {}
     return [(role, found[role, scan]) for role in ("whitedark", "dark") if (role, scan) in found]
@@ -214,7 +223,7 @@ def darks_beside(white: Path) -> list[tuple[str, Path]]:
 
 @lru_cache(maxsize=8)
 def _darks_in(folder: Path, changed: int) -> References:
-    """Find a folder's dark references. ``changed`` is the folder's modification time, only as a cache key."""
+    """Find a folder's dark references. ``changed`` (the folder's modification time) is only a cache key."""
     files = filter(is_cube, sorted(folder.glob("*[dD][aA][rR][kK]*")))
     return {role: find_header(file) or file for file in files if (role := reference_role(scan_name(file)))}
 
@@ -236,6 +245,7 @@ def _scan_kind(file: Path) -> str:
         return "photograph"
     suffix = file.suffix.lower()
     lacks_header = suffix in DATA_SUFFIXES and not find_header(file) and not is_text_spectrum(file)
+    # A cube's data file without its header is still called a cube. An .sli file is a spectral library.
     return "cube" if lacks_header and suffix != ".sli" else "spectrometer"
 
 
@@ -266,10 +276,8 @@ def _expand_path(named: Path, notes: list[str]) -> Iterator[Path]:
             continue
         elif suffix in PICTURE_SUFFIXES:
             kinds["measured" if is_cube(file) else "picture"].append(file)
-        elif (
-            suffix == ".mat" or suffix in UNSUPPORTED_FORMATS
-        ):  # these are often only side products of the scans
-            kinds["foreign"].append(file)
+        elif suffix == ".mat" or suffix in UNSUPPORTED_FORMATS:
+            kinds["foreign"].append(file)  # these are often only side products of the scans
         else:  # a data file without its header is reported as a failed scan, and not skipped
             lacks_header = suffix in DATA_SUFFIXES and suffix not in ("", ".dat", ".bin")
             kinds["measured" if lacks_header or is_spectrometer_file(file) else "other"].append(file)
@@ -296,10 +304,10 @@ def _is_mask_of(file: Path, name: str, scans: set[tuple[Path, str]]) -> bool:
 
 
 def _is_derived(file: Path, name: str, present: set[tuple[Path, str]], mask: Path | None) -> bool:
-    """Whether a file is no sample of its own: a mask, or the Specim IQ's reflectance copy of a listed capture.
+    """Whether a file is not a sample of its own, but a mask or a Specim IQ camera's reflectance copy of a listed scan.
 
-    ``name`` is its lower-case stem, ``present`` holds the folder and name of all listed files, and ``mask`` is
-    ``--mask``.
+    ``name`` is the file's stem in lower case, ``present`` has the folder and name of every listed file, and ``mask`` is
+    the path given as ``--mask``.
     """
     if _is_mask_of(file, name, present):
         return True
@@ -309,9 +317,9 @@ def _is_derived(file: Path, name: str, present: set[tuple[Path, str]], mask: Pat
 
 
 def _references_in(folder: Path, listed: list[Path]) -> tuple[References, set[str]]:
-    """Return the references in a folder, and the names of its other cubes.
+    """Return the white and dark references in a folder, and the names of its other cubes.
 
-    A cube named only ``white`` or ``dark`` counts as a reference only if it is in ``listed``, the user's files.
+    A cube named only ``white`` or ``dark`` is a reference only if it is in ``listed``, the files that the user named.
     """
     references, scans = {}, set()
     named = {find_header(file) or file for file in listed}

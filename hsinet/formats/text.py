@@ -57,8 +57,9 @@ def _first_utf8_cell(raw: bytes) -> str:
 def assign_encodings(texts: Mapping[str, bytes], encoding: str) -> dict[str, str | None]:
     """Decide which of a command's text files ``--encoding`` applies to. Returns ``encoding`` or None (UTF-8) by name.
 
-    It normally applies to all ``texts``. But if some files are valid UTF-8 and others are not, a valid one is read
-    as UTF-8. It is refused if it is valid in ``encoding`` too: the bytes of 杉 in GBK are ɼ in UTF-8.
+    ``texts`` are the files' bytes by name. The encoding normally applies to all of them. But if some files are valid
+    UTF-8 and others are not, the valid files are read as UTF-8. A file that is valid in both encodings is then refused,
+    since it is ambiguous: the bytes of 杉 in GBK are ɼ in UTF-8.
     """
     utf8_examples = {source: _first_utf8_cell(raw) for source, raw in texts.items()}
     utf8_examples = {source: name for source, name in utf8_examples.items() if name}
@@ -73,15 +74,15 @@ def assign_encodings(texts: Mapping[str, bytes], encoding: str) -> dict[str, str
         with suppress(UnicodeDecodeError):
             if texts[source].decode(encoding) != texts[source].decode():
                 raise InputError(
-                    f"{not_utf8[0]} needs --encoding {encoding}, but {source} reads both ways: it has {name!r} as "
-                    f"UTF-8, and {name.encode().decode(encoding, 'replace')!r} as {encoding}. Save {source} as "
-                    '"CSV UTF-8" in a spreadsheet program, which marks the encoding in the file.'
+                    f"{not_utf8[0]} needs --encoding {encoding}, but {source} is valid in two encodings: it has "
+                    f"{name!r} as UTF-8, and {name.encode().decode(encoding, 'replace')!r} as {encoding}. Save "
+                    f'{source} as "CSV UTF-8" in a spreadsheet program, which marks the encoding in the file.'
                 )
     return {source: None if source in utf8_examples else encoding for source in texts}
 
 
 def instrument_lines(raw: bytes, encoding: str | None = None) -> list[str]:
-    r"""Decode an instrument's text file into lines, as :func:`decode` does, but never refuse a byte.
+    r"""Decode an instrument's text file into lines, without ever raising an error for a byte.
 
     The keys and numbers in such a file are ASCII. A byte that cannot be decoded becomes an escape such as ``\xc9``,
     so different names stay different.

@@ -74,7 +74,7 @@ def test_a_waiting_disc_is_not_said_to_lack_heartwood():
     ]
     frame = pd.DataFrame(rows, columns=["id", "review", "has_heartwood", "500"])
     notes = TableInput(frame.assign(**dict.fromkeys(["600", "700"], frame["500"]))).read().notes
-    assert notes[-1].startswith("Waiting") and notes[-1].endswith("1 of 3 discs ('oak').")
+    assert notes[-1].startswith("1 of 3 discs ('oak') have no spectra until you check their masks.")
 
 
 def test_no_flag_replaces_a_file_of_a_run(tmp_path):

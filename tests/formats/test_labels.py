@@ -17,4 +17,4 @@ def test_ids_are_the_same_by_the_fast_way_and_cell_by_cell(names):
     table = read_table(pd.concat(halves, ignore_index=True).to_frame("id").assign(height=1.0))
     assert table.ids.tolist() == expected
     named = list(filter(None, expected))
-    assert any("share ids" in note for note in table.notes) == (len(set(named)) < len(named))
+    assert any("Rows with the same id" in note for note in table.notes) == (len(set(named)) < len(named))

@@ -46,7 +46,7 @@ def test_a_long_table_may_hold_spectra_or_be_joined(wide):
 
 
 def test_the_values_of_several_traits_are_not_pooled(wide):
-    with pytest.raises(hsinet.InputError, match="column 'trait' names: 'dry matter', 'height'"):
+    with pytest.raises(hsinet.InputError, match="column 'trait': 'dry matter', 'height'"):
         hsinet.blup(long(wide), "value", "line", "rep")
     chosen = hsinet.blup(long(wide), "value", "line", "rep", where="trait=height")
     assert chosen.components.h2[0] == pytest.approx(

@@ -65,7 +65,7 @@ def test_the_named_encoding_holds_for_text_that_is_also_utf8(tmp_path):
     assert read_table(file).labels("species")[0] != "杉木"
     assert read_table(file, encoding="gbk").labels("species")[0] == "杉木"
     (lab := tmp_path / "lab.csv").write_bytes("id,site\n1,北京\n".encode("gbk"))
-    with pytest.raises(InputError, match=r"t\.csv reads both ways.*'杉木' as gbk"):
+    with pytest.raises(InputError, match=r"t\.csv is valid in two encodings.*'杉木' as gbk"):
         read_table(file, join=lab, encoding="gbk")
     file.write_text("id,species\n1,杉木\n", "utf-8-sig")
     assert read_table(file, join=lab, encoding="gbk").facts.iloc[0].tolist() == ["1", "杉木", "北京"]

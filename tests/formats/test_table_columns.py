@@ -99,7 +99,7 @@ def test_tissues_are_gathered():
 
 def test_a_mistyped_band_is_reported():
     assert (
-        "These columns are not taken for wavelengths, and are no part of the spectra: '5l0'."
+        "These columns are not read as wavelengths, so they are not in the spectra: '5l0'."
         in with_headers("500", "5l0", "520", "530").notes
     )
 

@@ -97,7 +97,11 @@ def test_spectra_may_be_in_the_joined_file():
     [
         (frame(tree=["a"]), frame(Tree=["a"]), "needs --id.* shares 'tree'"),
         (frame(id=["a"]), frame(id=["b"]), r"\('a'\) is among .*\('b'\)"),
-        (frame(id=[1, 2]), frame(row=[1, 2], y=[0.5, 0.7]), "'row' fits 2 of 2 rows.*--id id=row"),
+        (
+            frame(id=[1, 2]),
+            frame(row=[1, 2], y=[0.5, 0.7]),
+            "'row' matches the ids of 2 of 2 rows.*--id id=row",
+        ),
         (frame(id=["a"]), frame(y=[1]), "Its columns are 'y'"),
     ],
 )

@@ -222,7 +222,7 @@ def test_the_sheet_with_spectra_is_found_and_its_lab_sheet_joined(read, tmp_path
 
 def test_two_sheets_of_spectra_need_a_choice(read):
     book = workbook({"2023": SCANS[:3], "2024": SCANS})
-    with pytest.raises(InputError, match=r"'2023', '2024'. Choose one with --sheet"):
+    with pytest.raises(InputError, match=r"'2023', '2024'. Choose one, as in --sheet '2023'"):
         read(book, "t.xlsx")
     assert_clean(read(book, "t.xlsx", sheet="2024"))
     with pytest.raises(InputError, match="no sheet '2025'"):

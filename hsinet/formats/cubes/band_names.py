@@ -22,9 +22,8 @@ _NOMINAL_NM = {
 }
 _NUMBER = r"[0-9]+(?:[.,][0-9]+)?(?:e[+-]?[0-9])?"
 _WITH_UNIT = re.compile(rf"({_NUMBER})[ _]*({UNIT}|nanomet|micromet|micron)")
-_TRAILING_NUMBER = re.compile(
-    r"(?:^|[ _:(-])(?<!band[ _])([0-9]{3,4}(?:\.[0-9]+)?)\)?$"
-)  # as in "Red edge-705"
+# As in "Red edge-705".
+_TRAILING_NUMBER = re.compile(r"(?:^|[ _:(-])(?<!band[ _])([0-9]{3,4}(?:\.[0-9]+)?)\)?$")
 _FILLER = re.compile(r"band|reflectance|[\W_0-9]")
 
 
@@ -59,7 +58,7 @@ def wavelengths_from_names(names: Sequence[str], notes: list[str]) -> np.ndarray
         listed = ", ".join(f"{name} {nominal:g}" for nominal, name in sorted(colours))
         notes.append(
             f"Bands that are named only by a colour get typical wavelengths: {listed} nm. To give your camera's "
-            "wavelengths, set band_wavelengths=."
+            "wavelengths, list one for each band, as in 'band_wavelengths=[450,560,650]'."
         )
     left_out = [
         name or "one without a name" for name, value in zip(names, nm, strict=True) if np.isnan(value)
@@ -82,6 +81,6 @@ def _stated_wavelength(name: str) -> float | None:
 def _nominal_wavelength(name: str) -> float | None:
     """Return the typical wavelength in nm of a band that is named by a colour, such as ``Red edge``, or None."""
     word = _FILLER.sub("", name[:200].lower())
-    if len(word) == 1 and len(name.strip()) > 1:  # B2 is the second band
+    if len(word) == 1 and len(name.strip()) > 1:  # B2 means band 2, not blue
         return None
     return next((nm for words, nm in _NOMINAL_NM.items() if word in words.split()), None)

@@ -61,6 +61,7 @@ class Header:
     notes: tuple[str, ...] = ()  # sentences that say what had to be assumed
 
     def __post_init__(self) -> None:
+        """Refuse a header whose sizes, interleave or number of wavelengths are impossible."""
         lines, samples, bands = self.shape
         declared = f"{self.file} declares {lines:,} lines, {samples:,} samples and {bands:,} bands"
         if min(self.shape) < 1 or self.offset < 0:
@@ -112,6 +113,7 @@ class Cube:
     data: Path
 
     def __post_init__(self) -> None:
+        """Refuse a data file whose size does not match its header."""
         header = self.header
         found = self.data.stat().st_size
         # Padding is harmless, but a whole line too many means that a count in the header is wrong.
@@ -119,12 +121,12 @@ class Cube:
         line_bytes = (header.file_size - header.offset) // header.shape[0]
         if not 0 <= extra_bytes < line_bytes:
             shape = " × ".join(map(str, header.shape))
-            cure = (
+            advice = (
                 "Copy the file again, or correct" if extra_bytes < 0 else "Correct lines, samples or bands in"
             )
             raise InputError(
                 f"{self.data} holds {found} bytes, but its header implies {header.file_size} "
-                f"({shape} {header.dtype.name}). {cure} {header.file.name}."
+                f"({shape} {header.dtype.name}). {advice} {header.file.name}."
             )
 
     def values(self) -> np.ndarray:
@@ -178,7 +180,7 @@ def split_into_windows(shape: tuple[int, ...], block: tuple[int, int] | None) ->
 def exposure_settings(header: Header) -> Mapping[str, float]:
     """Return the exposure times and the gain that a header states, in its keys or in its description.
 
-    A time that has a unit is converted to ms.
+    A time that has a unit is converted to ms. Times that are not above zero are left out.
     """
     lines = [f"{key} = {value}" for key, value in header.fields.items() if key != "description"]
     text = "\n".join([str(header.fields.get("description", "")), *lines]).lower()
@@ -213,7 +215,8 @@ def is_radiance(header: Header) -> bool:
 def exposure_ratio(scene: Header, white: Header) -> np.ndarray:
     """Return how many times more signal the same light gives in ``scene`` than in ``white``, shape (bands,).
 
-    The ratio comes from the two headers' exposure times and gains. It is refused if they do not determine it.
+    The ratio comes from the two headers' exposure times and gains. If they are not enough to calculate it, the
+    scan is refused.
     """
     scene_settings = exposure_settings(scene)
     white_settings = exposure_settings(white)
@@ -235,10 +238,10 @@ def exposure_ratio(scene: Header, white: Header) -> np.ndarray:
         if key == "gain":
             if "shutter" not in scene_settings and not re.search(r"(?i)resonon|pika", str(scene.fields)):
                 raise refusal("the unit of this camera's gain is unknown")
-            ratio *= 10 ** (
-                np.clip(scene_settings[key] - white_settings[key], -200, 200) / 20
-            )  # Resonon states decibels
+            # Resonon cameras state the gain in decibels.
+            ratio *= 10 ** (np.clip(scene_settings[key] - white_settings[key], -200, 200) / 20)
         elif key in ("tint1", "tint2") and "tint2" in scene_settings:
+            # Specim states a time for each of two detectors. vimg1 and vimg2 give each detector's first and last band.
             span = re.findall(r"[0-9]{1,9}", str(scene.fields.get(f"vimg{key[-1]}", "")))
             if len(span) != 2 or not 1 <= int(span[0]) <= int(span[1]) <= len(ratio):
                 raise refusal(f"the header does not say which bands {key} is for")

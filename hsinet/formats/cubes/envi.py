@@ -25,7 +25,8 @@ GEOREFERENCE_FIELDS = (
     "y start",
 )
 NUMBERED_BANDS_NOTE = (
-    "The file gives no wavelengths, so bands are numbered from 1. To give them, set band_wavelengths=."
+    "The file gives no wavelengths, so bands are numbered from 1. To give the wavelengths, list one for each band, as "
+    "in 'band_wavelengths=[450,560,650]'."
 )
 _TYPES = {1: "u1", 2: "i2", 3: "i4", 4: "f4", 5: "f8", 12: "u2", 13: "u4", 14: "i8", 15: "u8"}
 _ENTRY = re.compile(r"(?m)^([^=\n]*+)=(?:\s*+\{([^}]*+)(\}?)|(.*))")
@@ -85,6 +86,7 @@ def header_from_fields(fields: Fields, file: Path) -> Header:
     gains, offsets, scale = _read_gains(fields, shape[2], scale, file)
     if gains is not None:
         notes.append("The stored values are converted with the gains and offsets that the file states.")
+        # A band with a gain of zero is marked as bad.
         is_good_band = (gains != 0) * (is_good_band if len(is_good_band) else 1)
     wavelengths = _read_wavelengths(fields, shape[2], file, notes)
     return Header(
@@ -232,7 +234,7 @@ def _read_gains(fields: Fields, bands: int, scale: float | None, file: Path) -> 
 def _read_wavelengths(fields: Fields, bands: int, file: Path, notes: list[str]) -> np.ndarray:
     """Return a header's wavelengths (bands,) in nm: from its list, or else its band names, or else 1, 2, 3, ...
 
-    A band whose name gives no wavelength, though the other names do, gets NaN.
+    A band whose name gives no wavelength, though the other names do, gets NaN. Assumptions are appended to ``notes``.
     """
     listed = field_numbers(fields, "wavelength", file, bands)
     band_numbers = np.arange(1.0, min(bands, MAX_BANDS) + 1)

@@ -65,6 +65,7 @@ def with_wavelengths(header: Header, band_wavelengths: Sequence[float | str]) ->
             "List one for each band, in the file's order."
         )
     nm = [wavelength_from_name(band) if isinstance(band, str) else band for band in band_wavelengths]
+    # Earlier notes about missing or assumed wavelengths no longer apply.
     notes = tuple(note for note in header.notes if "wavelength" not in note)
     return replace(header, wavelengths=np.array(nm, float), unnamed_bands=(), white=None, notes=notes)
 
@@ -84,6 +85,7 @@ def orient_band_axis(stack: Cube, band_axis: str | None, listed: int = 0) -> Cub
     band_axis = band_axis or header.band_axis
     if band_axis == "unknown":
         count = listed or (0 if NUMBERED_BANDS_NOTE in header.notes else pages)
+        # The number of wavelengths must match exactly one of the two axes.
         if (count == pages) == (count == width):
             raise InputError(
                 f"{header.file} holds an array of {pages} × {height} × {width}, but does not say which axis has "
@@ -162,7 +164,7 @@ def _parse_header(content: bytes, file: Path) -> Header:
 
 
 def _parse_psi(text: str, file: Path) -> Header:
-    """Parse the text of a header from PSI's PlantScreen."""
+    """Parse the text of a cube's header from PlantScreen, the imaging system of Photon Systems Instruments (PSI)."""
     # The instrument's computer may write decimal commas.
     keys, *listed = re.split(r"(?m)^[ \t]*wavelengths(?:_end)?[ \t]*$", text.lower().replace(",", "."))
     if not listed:
@@ -241,13 +243,16 @@ def check_cube_output(out: Path, overwrite: bool, sources: list[Cube]) -> None:
 
 
 def _find_data_file(header: Header, suffixes: tuple[str, ...] = DATA_SUFFIXES) -> Path:
-    """Find the data file beside a header. Of several, the one whose size matches the header is chosen."""
+    """Find the data file beside a header. Of several, the one whose size matches the header is chosen.
+
+    The cube is refused if there is no data file, or if several have the right size.
+    """
     folder = header.file.parent
     stem = header.file.stem
     names = [stem + suffix for suffix in suffixes]
     capitals = [stem + suffix.upper() for suffix in suffixes]
     for spelling in (names, capitals):
-        # Strings are used because making Path objects here would take a tenth of a batch's time.
+        # Strings are used because making Path objects here would take a tenth of the time for many scans.
         found = [folder / name for name in spelling if os.path.isfile(f"{folder}/{name}")]  # noqa: PTH113
         fitting = [file for file in found if file.stat().st_size == header.file_size]
         if len(fitting) > 1:

@@ -33,7 +33,7 @@ _GRID_BY_NAME = re.compile(
 )
 _MISSING_GRID = re.compile(r"proj=\w*gridshift|could not find required grid")  # in PROJ's errors
 _GEO_ASCII_TAG = 34737  # the TIFF tag that holds a coordinate system's text
-_GRID_CURE = "Export it again from a GIS, in a coordinate system that has an EPSG code."
+_GRID_ADVICE = "Export it again from a GIS, in a coordinate system that has an EPSG code."
 
 
 @contextmanager
@@ -82,9 +82,10 @@ def _systems_in_sidecar(sidecar: Path) -> list[str]:
 
 
 def _system_in_tiff(file: Path) -> str:
-    """Return the WKT of a coordinate system without an EPSG code from a GeoTIFF's first page, or "" if it has none.
+    """Return the text (WKT) of a custom coordinate system in a GeoTIFF's first page, or "" if it has none.
 
-    This reads the tag without GDAL. A damaged file also gives "", and is refused when GDAL opens it.
+    A custom system is one without an EPSG code. The tag is read without GDAL, so that it can be checked before GDAL
+    uses it. A damaged file also gives "", and is refused when GDAL opens it.
     """
     with file.open("rb") as handle, suppress(struct.error, OSError, ValueError):
         start = handle.read(16)
@@ -107,14 +108,14 @@ def _system_in_tiff(file: Path) -> str:
 def report_read_errors(file: Path, logger_name: str, kind: str) -> Iterator[None]:
     """Turn a library's errors in the block, raised or only logged, into an InputError about ``file``.
 
-    A logged error means that the library skipped a part of the file, which may hold the gains. ``logger_name`` is
-    the library's logger, and ``kind`` says what the file should be, as in "a TIFF picture".
+    A logged error means that the library skipped a part of the file, which may hold the bands' gains.
+    ``logger_name`` is the library's logger, and ``kind`` says what the file should be, as in "a TIFF picture".
     """
     damage = []
     thread = threading.get_ident()
 
     def record_damage(record: logging.LogRecord) -> bool:
-        """A logging filter that collects this thread's errors, and lets only other threads' records through."""
+        """Append this thread's logged errors to ``damage``. As a logging filter, it hides all this thread's logs."""
         if record.thread != thread:
             return True
         if record.levelno >= logging.ERROR or _DAMAGE.search(record.getMessage()):
@@ -133,7 +134,8 @@ def report_read_errors(file: Path, logger_name: str, kind: str) -> Iterator[None
         cause = error.__cause__ or error
         if _MISSING_GRID.search(str(cause)):
             raise InputError(
-                f"The coordinate system of {file} needs a grid file of datum shifts that is not installed. {_GRID_CURE}"
+                f"The coordinate system of {file} needs a grid file of datum shifts that is not installed. "
+                f"{_GRID_ADVICE}"
             ) from error
         raise InputError(f"{file} cannot be read as {kind} ({cause}). Copy or export it again.") from error
     finally:
@@ -143,13 +145,14 @@ def report_read_errors(file: Path, logger_name: str, kind: str) -> Iterator[None
 def refuse_external_grid(definition: str, file: Path) -> None:
     """Refuse the text of a coordinate system that would make PROJ open a path or download a grid file.
 
-    ``file`` is where the ``definition`` came from. A grid that is named without a path is allowed while PROJ is
-    offline, as it is by default: PROJ then looks only among its installed grids.
+    PROJ is GDAL's library for coordinates, and a grid file gives the shifts between two geodetic datums. ``file`` is
+    where the ``definition`` came from. A grid that is named without a path is allowed while PROJ is offline, as it is
+    by default: PROJ then looks only among its installed grids.
     """
     if _GRID_WITH_PATH.search(definition):
         raise InputError(
             f"The coordinate system of {file} names another file by its path, and hsinet does not open such files. "
-            f"{_GRID_CURE}"
+            f"{_GRID_ADVICE}"
         )
     may_download = os.environ.get("PROJ_NETWORK", "").upper() in ("ON", "YES", "TRUE")
     if may_download and _GRID_BY_NAME.search(definition):
@@ -163,7 +166,7 @@ def refuse_external_grid(definition: str, file: Path) -> None:
 def validate_crs(crs: Any, file: Path) -> Any:
     """Return the coordinate system ``crs`` of ``file``, or None unless it is projected or geographic.
 
-    A system that names a grid file by its path is refused.
+    A system that would make GDAL open or download another file (a grid of datum shifts) is refused.
     """
     if not (crs and (crs.is_projected or crs.is_geographic)):
         return None
@@ -200,6 +203,7 @@ def envi_georeference_fields(header: Header) -> dict[str, Any]:
 
         with tempfile.TemporaryDirectory() as folder:
             pixel = Path(folder, "pixel.hdr")
+            # GDAL converts the georeference to ENVI's form when it writes a cube of one pixel.
             layout = {"width": 1, "height": 1, "count": 1, "dtype": "float32", **header.place._asdict()}
             with rasterio.open(pixel.with_suffix(".img"), "w", driver="ENVI", **layout):
                 pass
@@ -208,7 +212,10 @@ def envi_georeference_fields(header: Header) -> dict[str, Any]:
 
 
 def write_geotiff(file: Path, values: np.ndarray, names: list[str], place: Georeference) -> None:
-    """Write ``values`` (lines, samples, layers) as a GeoTIFF with one of ``names`` for each layer. NaN is no data."""
+    """Write ``values`` (lines, samples, layers) as a GeoTIFF with one of ``names`` for each layer.
+
+    NaN is declared as the no-data value, and ``place`` is the georeference.
+    """
     import rasterio
 
     lines, samples, layers = values.shape

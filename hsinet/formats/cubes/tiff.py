@@ -107,9 +107,13 @@ def is_plain_picture(file: Path) -> bool:
 
 
 def open_tiff(file: Path, stated: Fields | None = None) -> Cube:
-    """Open a TIFF as a cube. ``stated`` are the fields of an ENVI header beside it, which override its tags."""
+    """Open a TIFF as a cube. ``stated`` are the fields of an ENVI header beside it, which override its tags.
+
+    Uncompressed, contiguous values are memory-mapped. Others are decompressed only when they are read.
+    """
     tiff = _read_tiff(file)
     bands = tiff.stack.count if tiff.stack else len(tiff.colours)
+    # The values become float32 if they need NaN for no-data pixels, or are int8, which ENVI does not have.
     keeps_type = not tiff.has_nodata_pixels and tiff.dtype.name != "int8"
     start = tiff.start if keeps_type else None
     unpacked_dtype = np.dtype(tiff.dtype.name if keeps_type else np.float32)
@@ -160,7 +164,7 @@ def _read_tiff(file: Path) -> _Tiff:
 
 @lru_cache(maxsize=4096)
 def _read_tiff_cached(file: Path, changed: object) -> _Tiff:
-    """Read a TIFF's layout and metadata. ``changed`` holds the files' times and sizes, only as a cache key."""
+    """Read a TIFF's layout and metadata. ``changed`` (the files' times and sizes) is only a cache key."""
     with open_raster(file, metadata=True) as dataset:
         if dataset.count > MAX_BANDS or not re.match("u?int|float", dataset.dtypes[0]):
             raise InputError(
@@ -235,6 +239,7 @@ def _alpha_bands(dataset: Any, colours: list[str], is_photograph: bool) -> list[
         seen.append(values.ravel())
     values = np.concatenate(seen)
     peak = values.max()
+    # An alpha band is mostly 0 (no data) or its opaque value: 1, 255 or 65535.
     is_binary = peak in _OPAQUE and np.mean(values[values != 0] == peak) > 0.5
     if colours[-1] == "alpha":
         return [*marked, last] if is_binary or peak == 0 else marked
@@ -242,7 +247,10 @@ def _alpha_bands(dataset: Any, colours: list[str], is_photograph: bool) -> list[
 
 
 def _sample_windows(dataset: Any, band: int) -> Iterator[np.ndarray]:
-    """Yield the values of 15 small windows spread over one band, the middle one first. No data becomes 0."""
+    """Yield the values of 15 small windows spread over one band, the middle one first.
+
+    The no-data value is replaced by 0, unless it is the value of a visible pixel in an alpha band.
+    """
     for down, across in itertools.product((0.5, 0, 1, 0.25, 0.75), (0.5, 0, 1)):
         top = int(down * max(0, dataset.height - 2))
         left = int(across * max(0, dataset.width - 256))
@@ -270,6 +278,7 @@ def _band_fields(dataset: Any, bands: list[int], stack: _Stack | None) -> dict[s
     # GDAL and tifffile call the first three bands red, green and blue by default. So colours count as names only if
     # the last band has one too.
     are_colours_meant = wavelength_from_name(colours[bands[-1] - 1]) and not array
+    # Band names may be stored in any of these places. The first list that gives a wavelength is used.
     for names in (
         stack.names if stack else [],
         [descriptions[band - 1] or "" for band in bands],
@@ -346,7 +355,7 @@ def _tifffile_metadata(dataset: Any) -> dict[str, Any]:
 
 
 def _ome_channels(dataset: Any) -> list[str]:
-    """The names of the channels in an OME-TIFF's description."""
+    """Return the channel names in the description of an OME-TIFF, a microscopy format; empty for other TIFFs."""
     description = dataset.tags().get("TIFFTAG_IMAGEDESCRIPTION", "")
     return [html.unescape(name) for name in re.findall(r'<Channel\b[^<>]*\sName="([^"]*)"', description)]
 
@@ -366,7 +375,10 @@ def _band_axis(dataset: Any) -> str | None:
 
 
 def _read_stack(file: Path) -> _Stack | None:
-    """List the pages of a TIFF that has one band on each page. Returns None for a single picture with previews."""
+    """List the pages of a TIFF that has one band on each page. Returns None for a single picture with previews.
+
+    A damaged file is refused, and so are pages that cannot be the bands of one cube.
+    """
     import tifffile
 
     with report_read_errors(file, "tifffile", "a TIFF picture"), tifffile.TiffFile(file) as tiff:
@@ -412,7 +424,7 @@ def _read_window(tiff: _Tiff, dtype: np.dtype, window: Window, page: int = 0) ->
     ``page`` is the byte offset of a page, or 0 for the first.
     """
     bounds = tuple((part.start, part.stop) for part in window)
-    # GDAL keeps what it has unpacked until a dataset is closed, so each window has its own.
+    # GDAL keeps decompressed data in memory until the file is closed, so the file is opened again for each window.
     with open_raster(tiff.file, page=page) as dataset:
         kept = [band for band in dataset.indexes if band not in tiff.alpha]
         planes = dataset.read(kept, window=bounds, out_dtype=dtype)
@@ -433,7 +445,10 @@ def _read_window(tiff: _Tiff, dtype: np.dtype, window: Window, page: int = 0) ->
 
 
 def _unpack(tiff: _Tiff, header: Header) -> IO[bytes]:
-    """Decompress a whole TIFF into an unnamed temporary file, laid out as ``header`` declares, and return that file."""
+    """Decompress a whole TIFF into an unnamed temporary file, laid out as ``header`` declares, and return that file.
+
+    It is refused if it would unpack to a suspiciously large size, or if the disk has too little room.
+    """
     if header.file_size > max(_ALWAYS_ALLOWED_BYTES, _MAX_COMPRESSION_RATIO * tiff.file.stat().st_size):
         raise InputError(
             f"{tiff.file} unpacks to over {_MAX_COMPRESSION_RATIO:,} times its size, which is hsinet's limit. "

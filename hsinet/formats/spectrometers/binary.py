@@ -31,7 +31,7 @@ _ASD_QUANTITIES = {1: "reflectance", 2: "radiance", 4: "irradiance", 6: "transmi
 
 
 def read_asd(raw: bytes, path: Path) -> list[Spectrum]:
-    """Read the spectrum of an ASD file. If the file has a white reference, the target is divided by it."""
+    """Read the spectrum of an ASD file. If the file has a white reference, the sample's readings are divided by it."""
     if raw[:3] not in _ASD_TAGS:
         raise InputError(
             f"{path} has the version tag {raw[:3].decode('latin-1')!r}, and hsinet reads the ASD versions "
@@ -66,7 +66,8 @@ def read_asd(raw: bytes, path: Path) -> list[Spectrum]:
     if quantity == "counts":
         note = "The file has no white reference, so its values are raw counts, not reflectance."
         return [Spectrum(path.stem, nm, values, quantity, [note])]
-    # An instrument with one detector states joins outside its range.
+    # A join is the wavelength at which one detector ends. An instrument with one detector states joins outside its
+    # range, and those are dropped.
     inside = {join for join in joins if min((nm <= join).sum(), (nm > join).sum()) >= 2}
     return [Spectrum(path.stem, nm, values, quantity, joins=tuple(sorted(inside)))]
 
@@ -79,7 +80,7 @@ _MAX_OPUS_BLOCKS = 1000
 
 
 def read_opus(raw: bytes, path: Path) -> list[Spectrum]:
-    """Read the spectrum of a Bruker OPUS file. Of several versions, the last is read, which OPUS itself shows."""
+    """Read the spectrum of a Bruker OPUS file. Of several versions, it reads the last, as OPUS does."""
     import brukeropus
 
     _check_opus_sizes(raw, path)
@@ -111,13 +112,14 @@ def _check_opus_sizes(raw: bytes, path: Path) -> None:
 
     brukeropus trusts those counts, so it would read a truncated file or fill the memory.
     """
+    # The header gives the offset and the length of the directory of blocks, which has 12 bytes for each block.
     start, _, count = struct.unpack_from("<3I", raw.ljust(24, b"\xff"), 12)
     entries = raw[start : start + 12 * count]
     if count > _MAX_OPUS_BLOCKS or len(entries) < 12 * count:
         raise damaged_file_error(path, "its directory of blocks is damaged")
     if any(offset + 4 * words > len(raw) for words, offset in struct.iter_unpack("<4xII", entries)):
         raise damaged_file_error(path, f"it ends after {len(raw)} bytes, before its last block does")
-    for after in raw.split(b"NPT\0")[1:]:
+    for after in raw.split(b"NPT\0")[1:]:  # the parameter NPT is the number of points
         if int.from_bytes(after[4:8], "little") > len(raw):
             raise damaged_file_error(path, "it declares more points than it has bytes")
 
@@ -194,6 +196,7 @@ def read_spc(raw: bytes, path: Path) -> list[Spectrum]:
         if version == _OLD_FORMAT and dtype == "<i4":  # the high half of each number comes first
             values = values.view("<u2").reshape(-1, 2)[:, ::-1].ravel().view(dtype)
         bits = 8 * dtype.itemsize
+        # Integers are fixed-point numbers: value = integer × 2^(exponent − bits).
         values = fills_to_nan(values) if power == _FLOAT else np.ldexp(values.astype(float), power - bits)
         if not could_be_wavelengths(axis, _SPC_UNITS[x_code]):
             raise damaged_file_error(path, "its x axis holds no wavelengths")

@@ -67,7 +67,7 @@ def read_sed(raw: bytes, path: Path) -> list[Spectrum]:
 
 
 def _split_at_marker(raw: bytes, marker: str, path: Path) -> tuple[str, list[tuple[int, str]]]:
-    """Split a text file at the line ``marker``. Returns the header, and each filled line below with its line number."""
+    """Split a text file at the line ``marker``. Returns the header, and each non-blank line below with its number."""
     lines = instrument_lines(raw)
     start = next(
         (i + 1 for i, line in enumerate(lines) if line.strip().lower() == marker.lower()), len(lines)
@@ -104,7 +104,7 @@ _KNOWN_FORMATS = "an ASD, SVC, Spectral Evolution, OPUS, JCAMP-DX, SPC, ENVI, TI
 
 
 def is_text_spectrum(path: Path) -> bool:
-    """Whether a file starts like one spectrum, and not like a table or a lab sheet of two columns."""
+    """Whether a text file starts like one spectrum, and not like a table or a lab sheet of two columns."""
     if not path.is_file():
         return False
     with path.open("rb") as handle:
@@ -126,7 +126,8 @@ def read_two_columns(raw: bytes, path: Path) -> list[Spectrum]:
     if not pairs:
         raise InputError(
             f"{path} is not {_KNOWN_FORMATS}, nor text with a wavelength and a value on each line. Export it as one of "
-            "these formats. If it is a table of many spectra, skip extract and give it to train or predict."
+            "these formats. If it is a table of many spectra, skip hsinet extract, and give the file directly to "
+            "hsinet train or hsinet predict."
         )
     for place, pair in enumerate(pairs, len(above)):
         if pair is None and lines[place].strip():
@@ -151,6 +152,7 @@ def read_two_columns(raw: bytes, path: Path) -> list[Spectrum]:
         fills_to_nan(values), heading, path, "put 'Wavelength, % {}' above the numbers"
     )
     spectrum = Spectrum(path.stem, to_nanometres(axis, unit, notes, "wavelengths"), values, quantity, notes)
+    # Wavelengths that step back come from overlapping detectors, which are separated later.
     one_detector = (np.diff(axis) >= 0).all() or (np.diff(axis) <= 0).all()
     return [average_repeated_wavelengths(spectrum) if one_detector else spectrum]
 
@@ -158,7 +160,8 @@ def read_two_columns(raw: bytes, path: Path) -> list[Spectrum]:
 def _split_two_columns(lines: list[str]) -> tuple[list[str], list[tuple[float, float] | None]]:
     """Split a two-column file into its header lines and its data.
 
-    The data are one entry for each line from the first numbers to the last: a pair of numbers, or None.
+    The data have one entry for each line, from the first line of numbers to the last. An entry is a pair of numbers,
+    or None for a blank or damaged line.
     """
     pairs = [_parse_pair(line) for line in lines]
     filled = [place for place, line in enumerate(lines) if line.strip()]
@@ -188,9 +191,8 @@ def _parse_pair(line: str) -> tuple[float, float] | None:
     line = line.replace('","', ";").replace('"', "")
     line = _THOUSANDS.sub(r"\1\2", line)
     if not re.search(r"[\s;]", line.strip()):
-        line = line.replace(
-            ",", " "
-        )  # nothing else separates the columns, so the comma is not a decimal mark
+        # Nothing else separates the columns, so the comma is not a decimal mark.
+        line = line.replace(",", " ")
     found = _PAIR.fullmatch(line)
     if not found:
         return None
@@ -200,9 +202,8 @@ def _parse_pair(line: str) -> tuple[float, float] | None:
 
 def _wavelength_unit(above: list[str]) -> str:
     """Return the wavelength unit that the header lines ``above`` the numbers name, or ""."""
-    return unit_in_heading(
-        _header_text(above, rf"x.?(units?|axis)|(?:{UNIT})\s*$")
-    )  # PerkinElmer gives it a line
+    # PerkinElmer writes the unit alone on a line.
+    return unit_in_heading(_header_text(above, rf"x.?(units?|axis)|(?:{UNIT})\s*$"))
 
 
 def _header_text(above: list[str], setting: str) -> str:

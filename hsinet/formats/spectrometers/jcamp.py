@@ -68,10 +68,13 @@ def _iter_blocks(raw: bytes, path: Path) -> Iterator[dict[str, str]]:
 
 
 def _read_points(block: dict[str, str], max_points: int, path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Return the x and y values of one JCAMP-DX block, scaled by its factors. ``max_points`` limits unpacking."""
+    """Return the x and y values of one JCAMP-DX block, multiplied by its scale factors.
+
+    Compressed data that would expand to over ``max_points`` values are refused, and so is a damaged block.
+    """
 
     def header_number(label: str, default: str = "") -> float:
-        """Return the finite number in the block's record ``##label``, or refuse the file."""
+        """Return the finite number in the block's line ``##label=``, or refuse the file."""
         text = block.get(label, default)[:40]
         value = parse_number(text)
         if value is None or not math.isfinite(value):
@@ -100,7 +103,8 @@ def _read_points(block: dict[str, str], max_points: int, path: Path) -> tuple[np
     if declared not in (None, len(y)):
         raise damaged_file_error(path, f"it declares {declared:g} points and holds {len(y)}")
     factor = header_number("YFACTOR", "1")
-    return x, fills_to_nan(y) if factor == 1 else y * factor  # scaled integers use their whole range
+    # Among scaled integers, a value such as -9999 is a real reading and not a code for "no data".
+    return x, fills_to_nan(y) if factor == 1 else y * factor
 
 
 def _parse_plain_values(lines: list[str], declared: int | None) -> np.ndarray | None:
@@ -123,10 +127,11 @@ def _has_decimal_commas(lines: list[str]) -> bool:
 
 
 def _decode_compressed_values(lines: list[str], max_points: int, path: Path) -> np.ndarray:
-    """Decode the y values from data lines in the compressed forms of the standard's section 5 (SQZ, DIF and DUP).
+    """Decode the y values from the compressed data lines of a JCAMP-DX file (section 5 of the standard).
 
-    After a line that ends in a difference, the next line starts by repeating the last value, as a check. A final
-    line that holds only that check is ignored, since some programs write zero or a rounded value there.
+    A letter starts a value (SQZ), a difference from the previous value (DIF), or a repeat count (DUP). After a line
+    that ends in a difference, the next line starts by repeating the last value, as a check. A final line with only that
+    check is ignored, since some programs write zero or a rounded value there.
     """
     ordinates: list[float] = []
     step = None

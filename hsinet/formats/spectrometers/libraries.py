@@ -62,7 +62,7 @@ def read_envi_library(raw: bytes, path: Path, encoding: str | None = None) -> li
 def read_matlab(raw: bytes, path: Path) -> list[Spectrum]:
     """Read the spectra of a MATLAB file: its largest matrix, and any other matrix with the same bands.
 
-    Vectors with one value for each spectrum, such as lab values, become the spectra's facts.
+    Vectors with one value for each spectrum, such as lab values, are stored with the spectra, in ``facts``.
     """
     arrays = read_arrays(path)
     numeric = {name: values for name, values in arrays.items() if values.dtype.kind != "U" and values.ndim}
@@ -112,7 +112,10 @@ def read_matlab(raw: bytes, path: Path) -> list[Spectrum]:
 
 
 def _per_row_columns(arrays: Arrays, rows: int) -> dict[str, list[Any]]:
-    """Return, by name, the vectors and the columns of narrow matrices that have exactly ``rows`` values."""
+    """Return, by name, the MATLAB arrays that have one value for each of ``rows`` spectra, such as lab values.
+
+    A matrix with fewer than 100 columns gives one entry for each column.
+    """
     facts = {}
     for name, values in arrays.items():
         if values.shape == (rows,):
@@ -132,7 +135,8 @@ def _build_spectra(
 ) -> list[Spectrum]:
     """Build a Spectrum from each row of ``block`` (rows, bands), with the bands sorted by their wavelengths ``nm``.
 
-    Of two bands at one wavelength, the first is kept. A row without an ``id`` in ``facts`` is named ``stem_N``.
+    Of two bands at one wavelength, the first is kept. ``facts`` are other columns, with one value for each row. A row
+    without an ``id`` there is named ``stem_N``.
     """
     nm, columns = np.unique(nm, return_index=True)
     spectra = []

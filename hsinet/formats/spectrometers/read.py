@@ -53,8 +53,8 @@ def read_spectra(
 
     Args:
         path: The spectrometer's file.
-        joins: The wavelengths in nm at which to remove a step between detectors.
-        splice: Remove the steps at the joins that the file itself states.
+        joins: The wavelengths in nm at which one detector ends and the next begins. The jump there is removed.
+        splice: Remove the jumps at the wavelengths that the file itself states, unless ``joins`` is given.
         encoding: The encoding of the names in a spectral library's header; by default UTF-8.
     """
     path = Path(path)

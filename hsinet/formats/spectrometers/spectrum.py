@@ -26,7 +26,7 @@ class Spectrum:
 
 
 def divide_by_white(target: np.ndarray, white: np.ndarray) -> np.ndarray:
-    """Divide a target's readings by the white reference's, with NaN where the reference is zero."""
+    """Divide a sample's readings by the white reference's, with NaN where the reference is zero."""
     return target / np.where(white != 0, white, np.nan)
 
 
@@ -39,7 +39,7 @@ def average_repeated_wavelengths(spectrum: Spectrum) -> Spectrum:
 
 
 def scale_to_fractions(
-    y: np.ndarray, unit: str, path: object, cure: str
+    y: np.ndarray, unit: str, path: object, advice: str
 ) -> tuple[np.ndarray, str, list[str]]:
     """Recognise the quantity that a file holds, and convert percent reflectance or transmittance to fractions.
 
@@ -47,7 +47,7 @@ def scale_to_fractions(
         y: (bands,) the stored values.
         unit: The file's text about them, such as ``% Reflectance``.
         path: The file, for messages.
-        cure: How the user can state percent in this format; ``{}`` stands for the quantity.
+        advice: How the user can state percent in this format; ``{}`` stands for the quantity.
 
     Returns:
         The values, the quantity ("reflectance", "transmittance", "absorbance" or "relative"), and notes.
@@ -61,14 +61,15 @@ def scale_to_fractions(
     quantity = "reflectance" if re.search(r"reflect|% ?r\b|\br ?\(?%", unit) else "transmittance"
     if re.search("%|percent", unit):
         return y / 100, quantity, []
-    share_too_high = np.mean(y > 1.5) if len(y) else 0  # for a fraction
+    # Values over 1.5 are too high for fractions. If only 5% to 50% of the values are so high, the scale is unclear.
+    share_too_high = np.mean(y > 1.5) if len(y) else 0
     if share_too_high > 0.5:
         note = f"The {quantity} has no stated scale and is too high for a fraction, so it is read as percent."
         return y / 100, quantity, [note]
     if share_too_high > 0.05:
         raise InputError(
             f"{path} does not say whether its {quantity} is percent or a fraction, and its values do not show "
-            f"which. If it is percent, {cure.format(quantity.upper())}."
+            f"which. If it is percent, {advice.format(quantity.upper())}."
         )
     return y, quantity, [f"The {quantity} has no stated scale, and is read as a fraction from 0 to 1."]
 
@@ -85,7 +86,8 @@ _MAX_DETECTORS = 8  # more overlaps than this mean that the wavelengths are shuf
 def make_wavelengths_increasing(spectrum: Spectrum, path: Path) -> Spectrum:
     """Return the spectrum with strictly increasing wavelengths.
 
-    A decreasing axis is reversed. Where two detectors overlap, each is cut at the middle of the overlap.
+    A decreasing axis is reversed. Where two detectors overlap, each is cut at the middle of the overlap, with a
+    note. Wavelengths that are impossible or shuffled are refused.
     """
     nm = spectrum.wavelengths
     values = spectrum.values
@@ -118,7 +120,8 @@ def splice_detectors(spectrum: Spectrum, joins: Sequence[float], path: Path) -> 
     if min(np.diff(edges)) < 2:
         raise InputError(
             f"{path} runs from {nm[0]:g} to {nm[-1]:g} nm, so detectors cannot join at "
-            f"{_format_wavelengths(joins)} nm. Give joins inside that range, with at least two bands on each side."
+            f"{_format_wavelengths(joins)} nm. Set joins to wavelengths inside that range, as in 'joins=[1000,1800]', "
+            "with at least two bands on each side."
         )
     detectors = [np.arange(start, stop) for start, stop in pairwise(edges)]
     steps = [0.0]

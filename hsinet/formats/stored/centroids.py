@@ -38,7 +38,8 @@ class Centroids:
 def read_centroids(file: Path | str, plants: int | None = None) -> Centroids:
     """Read labelled centroids from hsinet's ``centroids.json``, or from a text table as R writes it.
 
-    ``plants`` labels that many first rows as plant. hsinet's file and the Scots pine paper's file do not need it.
+    The centroids are the mean spectra of pixel clusters, each labelled plant or background. If ``plants`` is N, the
+    first N rows are labelled plant. hsinet's file and the Scots pine paper's file have their own labels.
     """
     file = Path(file)
     if not file.is_file():
@@ -56,7 +57,7 @@ def read_centroids(file: Path | str, plants: int | None = None) -> Centroids:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{file} is not a centroid file ({error}). It needs one row of numbers per centroid, under a "
-            "line of names, or it must be the centroids.json that extract wrote."
+            "line of column names, or it must be the centroids.json that extract wrote."
         ) from None
     if plants is not None:
         labelled = np.arange(count) < plants
@@ -64,7 +65,7 @@ def read_centroids(file: Path | str, plants: int | None = None) -> Centroids:
     if labelled is None or len(labelled) != count:
         raise InputError(
             f"{file} does not say which centroids are plant. Put the plant centroids in the first rows, and give "
-            "their number as roi.plants=N."
+            "their number, as in roi.plants=23."
         )
     if not (1 <= count <= MAX_CENTROIDS and np.isfinite(spectra).all()):
         raise InputError(
@@ -72,14 +73,14 @@ def read_centroids(file: Path | str, plants: int | None = None) -> Centroids:
         )
     if len(wavelengths) != bands or not (np.diff(wavelengths) > 0).all():
         raise InputError(
-            f"{file} has {bands} bands, but not as many rising wavelengths. List them in a file WLs.txt in the same "
-            "folder, one per line under a line with a name."
+            f"{file} has {bands} bands, and needs one wavelength for each, in increasing order. List them in a file "
+            "WLs.txt in the same folder: first a heading such as nm, then one wavelength per line."
         )
     return Centroids(wavelengths, spectra, labelled, marks)
 
 
 def write_centroids(centroids: Centroids, file: Path) -> None:
-    """Write centroids, their labels and a reviewer's changes to a JSON file."""
+    """Write cluster centroids, their labels (plant or not) and a reviewer's changes of label to a JSON file."""
     content = {
         "format_version": FORMAT_VERSION,
         "plant": centroids.labelled.tolist(),
@@ -87,8 +88,8 @@ def write_centroids(centroids: Centroids, file: Path) -> None:
         "wavelengths": centroids.wavelengths.tolist(),
         "spectra": centroids.spectra.tolist(),
     }
-    with atomic_write(file) as draft:
-        draft.write_text(json.dumps(content) + "\n", encoding="utf-8")
+    with atomic_write(file) as temporary:
+        temporary.write_text(json.dumps(content) + "\n", encoding="utf-8")
 
 
 # Wavelengths, spectra, labels (None if the file has none) and marks: the fields of `Centroids`, not yet checked.
@@ -96,7 +97,7 @@ _Parts = tuple[np.ndarray, np.ndarray, np.ndarray | None, dict[int, bool]]
 
 
 def _read_json(file: Path) -> _Parts:
-    """Read the wavelengths, spectra, labels and reviewer's marks from hsinet's ``centroids.json``."""
+    """Read the wavelengths, spectra, labels and a reviewer's changed labels from hsinet's ``centroids.json``."""
     content = json.loads(file.read_bytes())
     if content["format_version"] > FORMAT_VERSION:
         raise InputError(f"{file} was written by a newer hsinet. Upgrade hsinet to read it.")

@@ -51,6 +51,7 @@ class Stroke:
             y, x = np.ogrid[box]
             offset = x + 1j * y - start
             step = end - start
+            # How far along the segment, from 0 to 1, the point nearest to each pixel lies.
             along = np.clip((offset / step).real, 0, 1) if step else 0
             mask[box][np.abs(offset - along * step) <= self.radius] = value
 
@@ -95,21 +96,25 @@ class Corrections:
         return replace(self, shape=None, plants={}) != Corrections()
 
     def painted(self, shape: tuple[int, int]) -> np.ndarray:
-        """Return a mask (lines, samples) of the pixels that the reviewer's last brush stroke there excluded."""
+        """Return a mask (lines, samples) of the pixels that were excluded with the brush, and not restored later."""
         return self._brush_mask(shape, restoring=False)
 
     def restored(self, shape: tuple[int, int]) -> np.ndarray:
-        """Return a mask (lines, samples) of the pixels that the reviewer's last brush stroke there included again."""
+        """Return a mask (lines, samples) of the pixels that were restored with the brush, and not excluded later."""
         return self._brush_mask(shape, restoring=True)
 
     def _brush_mask(self, shape: tuple[int, int], restoring: bool) -> np.ndarray:
-        """Return a mask of the pixels whose last stroke restores them (if ``restoring``) or else excludes them."""
+        """Return a mask of the pixels that a reviewer's brush strokes restore (if ``restoring``) or exclude (if not).
+
+        Where strokes overlap, the last stroke decides.
+        """
         mask = np.zeros(shape, bool)
         for stroke in self.strokes:
             stroke.draw(mask, stroke.restores == restoring)
         return mask
 
     def to_json(self) -> dict[str, Any]:
+        """Convert the corrections to a dict that can be saved as JSON, with the format's version."""
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
     @classmethod
@@ -131,18 +136,19 @@ def corrections_file(table: Path, scan: str) -> Path:
 
 
 def read_corrections(file: Path, roi: str = "") -> Corrections:
-    """Read a scan's corrections for the kind of region ``roi``, or the latest ones if ``roi`` is "".
+    """Read a reviewer's corrections to a scan's masks, for the kind of region ``roi``, such as ``disc``.
 
-    The result is empty if there is no file, or none for that kind.
+    If ``roi`` is "", the latest corrections are read. The result is empty if there is no file, or if the file has no
+    corrections for that kind.
     """
     kinds = _read_by_roi(file, roi)
     return kinds.get(roi or next(iter(kinds), ""), Corrections())
 
 
 def write_corrections(file: Path, corrections: Corrections, roi: str = "") -> None:
-    """Save a scan's corrections for the kind of region ``roi``, and keep those for other kinds.
+    """Save a reviewer's corrections to a scan's masks, for the kind of region ``roi``, such as ``disc``.
 
-    The file is deleted if no corrections remain.
+    Corrections for other kinds of region stay in the file. The file is deleted if no corrections remain.
     """
     kinds = _read_by_roi(file, roi) | {roi: corrections}
     entries = [
@@ -153,12 +159,15 @@ def write_corrections(file: Path, corrections: Corrections, roi: str = "") -> No
     if not entries:
         file.unlink(missing_ok=True)
         return
-    with atomic_write(file) as draft:
-        draft.write_text(json.dumps(entries[0] | {"others": entries[1:]}) + "\n", encoding="utf-8")
+    with atomic_write(file) as temporary:
+        temporary.write_text(json.dumps(entries[0] | {"others": entries[1:]}) + "\n", encoding="utf-8")
 
 
 def _read_by_roi(file: Path, roi: str) -> dict[str, Corrections]:
-    """Read all the corrections in a file, by kind of region. ``roi`` is assumed for old entries that name no kind."""
+    """Read all of a reviewer's corrections in a file, by kind of region, such as ``disc``.
+
+    For an old entry that names no kind, the kind is guessed, with ``roi`` as the default. A damaged file is refused.
+    """
     if not file.is_file():
         return {}
     try:

@@ -41,9 +41,8 @@ class Record:
     id_pattern: str | None = None
     notes: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # by scan, why it is not in the table
-    checksums: list[str] = field(
-        default_factory=list
-    )  # of the table as hsinet wrote it, or is about to write it
+    # Of the table as hsinet wrote it, or is about to write it.
+    checksums: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -69,7 +68,7 @@ class ScanRows:
 
 
 def record_folder(table: Path) -> Path:
-    """Return the folder beside an extracted table that holds its record: ``<table>.scans``."""
+    """Return ``<table>.scans``, the folder in which ``extract`` keeps a table's settings and cached rows."""
     return table.with_name(f"{table.name}.scans")
 
 
@@ -88,12 +87,15 @@ def write_record(record: Record, table: Path) -> None:
     content = {"format_version": FORMAT_VERSION, **asdict(record)}
     for source in content["sources"].values():
         source.update({key: _relative_path(source[key], table.parent) for key in _PATHS if source[key]})
-    with atomic_write(record_file(table)) as draft:
-        draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    with atomic_write(record_file(table)) as temporary:
+        temporary.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def read_record(table: Path) -> Record | None:
-    """Read how ``table`` was extracted. Returns None for a table that ``extract`` did not write."""
+    """Read the settings and the list of scans from which ``extract`` made ``table``.
+
+    Returns None for a table that ``extract`` did not write. A damaged file, or one from a newer hsinet, is refused.
+    """
     file = record_file(table)
     if not file.is_file():
         return None
@@ -104,7 +106,7 @@ def read_record(table: Path) -> Record | None:
             if version == 1:
                 content["settings"] = replace_targets_by_kinds(content["settings"], VERSION_1_KINDS)
             for name, source in content["sources"].items():
-                if Path(name).anchor or ".." in Path(name).parts:  # maps are named after their scans
+                if Path(name).anchor or ".." in Path(name).parts:  # output files are named after scans
                     raise ValueError(f"the scan name {name} leads out of its folder")
                 paths = {
                     key: Path(os.path.normpath(table.parent / source[key])) for key in _PATHS if source[key]
@@ -119,14 +121,14 @@ def read_record(table: Path) -> Record | None:
 
 
 def write_rows(rows: ScanRows, table: Path, name: str) -> None:
-    """Cache the rows of the scan ``name`` in an ``.npz`` file in the record folder of ``table``."""
+    """Cache the rows of the scan ``name`` in an ``.npz`` file in the folder ``<table>.scans``."""
     content: dict[str, Any] = dict(vars(rows), format_version=ROWS_VERSION)
     arrays = {key: content.pop(key) for key in _ARRAYS}
     arrays = {key: array for key, array in arrays.items() if array is not None}
     arrays["thumbnail"] = np.frombuffer(content.pop("thumbnail"), np.uint8)
     arrays["rest"] = np.frombuffer(json.dumps(content, default=np.generic.item).encode(), np.uint8)
-    with atomic_write(_rows_file(table, name)) as draft:
-        np.savez(draft, **arrays)
+    with atomic_write(_rows_file(table, name)) as temporary:
+        np.savez(temporary, **arrays)
 
 
 def read_rows(table: Path, name: str) -> ScanRows | None:
@@ -167,12 +169,14 @@ class SavedCorrections:
 
     @classmethod
     def from_record(cls, table: Path | None, record: Record) -> "SavedCorrections":
-        """Return the corrections of ``table`` for the kind of region that its ``record`` names."""
+        """Return the reader and writer of a reviewer's corrections for ``table``.
+
+        ``record`` has the settings with which the table was extracted, which name the kind of region (``roi``).
+        """
         roi = record.settings.get("roi", {})
         kind = str(roi.get(CLASS) or roi.get(KIND))
-        return cls(
-            table, "whole" if kind == "auto" else kind
-        )  # today's default shares those of 0.1.0's default
+        # The default, "auto", shares its corrections with "whole", which was the default in hsinet 0.1.0.
+        return cls(table, "whole" if kind == "auto" else kind)
 
     def read(self, name: str) -> Corrections:
         """Return the saved corrections of the scan ``name``."""
@@ -184,16 +188,20 @@ class SavedCorrections:
             write_corrections(corrections_file(self.table, name), corrections, self.roi)
 
     def pin(self, name: str, rows: ScanRows) -> None:
-        """Add the plant numbers and the accepted masks' digest from ``rows`` to the scan's saved corrections."""
+        """Save the present plant numbers, and a hash of any accepted masks, in the corrections of the scan ``name``.
+
+        Both come from ``rows``, the scan's latest results. Plants then keep their numbers when the masks change.
+        """
         saved = self.read(name)
         updated = pin_corrections(saved, rows)
         if updated != saved:
             self.write(name, updated)
 
     def set_aside(self, names: list[str]) -> list[str]:
-        """Label these scans' corrections with the present ``roi``, before the table is extracted with another.
+        """Save these scans' corrections under the present kind of region (``roi``), before the user changes that kind.
 
-        Returns a list with a note that names the scans that a reviewer corrected, or an empty list.
+        They are then kept, but not applied to the new masks. Returns a list with one note that names the scans that a
+        reviewer corrected, or an empty list if there are none.
         """
         corrected = []
         for name in names:
@@ -210,10 +218,10 @@ class SavedCorrections:
 
 
 def pin_corrections(corrections: Corrections, rows: ScanRows) -> Corrections:
-    """Return the corrections with the plant numbers of ``rows`` and, if accepted, the digest of their masks.
+    """Return a reviewer's corrections with the plant numbers of ``rows`` and, if accepted, a hash of the masks.
 
-    Call this before the masks change. Plants then keep their numbers, and an acceptance applies only to the masks
-    that the reviewer saw.
+    ``rows`` are the scan's latest results. Call this before the masks change. Plants then keep their numbers, and the
+    verdict "accepted" applies only to the masks that the reviewer saw.
     """
     plants = {number: tuple(box) for number, *box in rows.plants} | corrections.plants
     seen = corrections.seen or (rows.masks if corrections.verdict == "accepted" else "")

@@ -61,7 +61,7 @@ class SavedModel:
         folder = run if (run / "model.json").is_file() else run / "model"
         if not (folder / "model.json").is_file():
             raise InputError(
-                f"{run} holds no saved model. Name a folder that train, sweep, benchmark or select wrote."
+                f"{run} holds no saved model. Name a folder that hsinet train, sweep, benchmark or select wrote."
             )
         try:
             described = json.loads((folder / "model.json").read_bytes())
@@ -145,7 +145,10 @@ class ScanMethod:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "ScanMethod":
-        """Rebuild the method from ``to_json``'s output. Other content raises KeyError, TypeError or ValueError."""
+        """Rebuild the extraction method from the output of ``to_json``.
+
+        Other content raises KeyError, TypeError or ValueError.
+        """
         centroids = None
         if given := content.get("centroids"):
             nm, spectra = (np.array(given[name], float) for name in ("wavelengths", "spectra"))
@@ -163,12 +166,12 @@ class ScanMethod:
 
 
 def scan_method_to_json(method: ScanMethod | None) -> dict[str, Any]:
-    """Convert an extraction method, or None, to its JSON entry in a saved model's description."""
+    """Convert the way that spectra were extracted from scans (or None) to an entry of a saved model's JSON."""
     return {"extraction": method and method.to_json()}
 
 
 def scan_method_from_json(description: Mapping[str, Any]) -> ScanMethod | None:
-    """Return the extraction method in a saved model's description, or None if the model has none.
+    """Return how a saved model's training spectra were extracted from scans, or None if that is not stored.
 
     A description without the entry is from hsinet 0.1.0, which averaged whole scans.
     """

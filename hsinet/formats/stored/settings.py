@@ -58,7 +58,11 @@ VERSION_1_DEFAULTS: dict[str, Settings] = {
 
 
 def from_version_1(node: Any) -> Any:
-    """Migrate settings from a file of format version 1: replace class paths by kinds, and add the old defaults."""
+    """Convert nested settings from a file of format version 1 to the present format.
+
+    Each class's import path is replaced by its short name (its kind, such as ``pls``). A setting that the file lacks
+    gets the value that version 1 used.
+    """
     named = replace_targets_by_kinds(node, VERSION_1_KINDS)
     return map_settings(named, lambda settings: VERSION_1_DEFAULTS.get(settings.get(KIND, ""), {}) | settings)
 
@@ -77,6 +81,7 @@ def user_class_paths(node: Any) -> list[str]:
     found: list[str] = []
 
     def collect(settings: Settings) -> Settings:
+        """Append the class's path to ``found`` if these settings are for a user's class, and return them."""
         if settings.get(KIND) == OWN:
             found.append(str(settings.get(CLASS)))
         return settings
@@ -86,10 +91,14 @@ def user_class_paths(node: Any) -> list[str]:
 
 
 def replace_targets_by_kinds(node: Any, kinds_by_path: Mapping[str, str]) -> Any:
-    """Copy nested settings with every ``_target_`` replaced by its kind. An unlisted path is a user's own class."""
+    """Copy nested settings, replacing each Hydra ``_target_`` (an import path) by a short name such as ``pls``.
+
+    The short name is called the kind. A path that is not in ``kinds_by_path`` is a user's own class: it gets the kind
+    ``own``, and the path is stored beside it.
+    """
 
     def replace_target(settings: Settings) -> Settings:
-        """Replace the ``_target_`` of one dict of settings, if it has one, by its kind."""
+        """Return one dict of settings with its class's short name, and remove ``_target_`` from the argument."""
         if "_target_" not in settings:
             return settings
         path = str(settings.pop("_target_"))

@@ -44,7 +44,7 @@ def table_from_frame(frame: pd.DataFrame, origin: Origin, unit: str = "", copy: 
         frame: The cells, under their headers.
         origin: Where each row came from, for messages.
         unit: The unit of the band headers, if something else in the file states it.
-        copy: If false, the spectra may be a view of ``frame``.
+        copy: If false, the spectra may share memory with ``frame``.
     """
     limits.check_shape(origin.source, *frame.shape)
     headers = [as_text(header) for header in frame.columns.tolist()]
@@ -58,6 +58,7 @@ def table_from_frame(frame: pd.DataFrame, origin: Origin, unit: str = "", copy: 
         count = block.shape[1]
 
         def where(cell: int) -> str:
+            """Describe the file, line and band of the cell at this position in the flattened spectra."""
             return f"{origin.where(cell // count)}: band {headers[columns.spectrum[cell % count]]}"
 
         cells = pd.Series(block.to_numpy(dtype=object).ravel()).infer_objects()
@@ -70,7 +71,8 @@ def assemble_table(
 ) -> Table:
     """Build a Table from parsed columns, without empty unnamed columns and without rows of totals.
 
-    ``facts`` are the non-spectral columns in the order of ``columns.facts``, and ``spectra`` is (rows, bands).
+    ``facts`` are the non-spectral columns in the order of ``columns.facts``, and ``spectra`` is (rows, bands). Two
+    different columns with one name are refused only later, if that column is used.
     """
     limits.check(
         origin.source, max(map(len, headers), default=0), limits.HEADER_LETTERS, "letters in a header"
@@ -101,7 +103,7 @@ def pivot_long_table(table: Table, conditions: Sequence[str]) -> Table:
     """Pivot a long table, which has a row for each plot and trait, to one row per plot and one column per trait.
 
     The table is returned unchanged if it has no trait and value columns, or if one of the ``--where`` ``conditions``
-    selects a trait.
+    selects a trait. Otherwise a note is added to the table's notes.
     """
     trait = _find_header(table, _TRAIT)
     value = _find_header(table, _VALUE)
@@ -122,7 +124,7 @@ def pivot_long_table(table: Table, conditions: Sequence[str]) -> Table:
     for name in table.facts:
         if differing[name] or (name == value and len(names) > 1):
             cause = (
-                f"{table.source}: {name!r} belongs to several traits, which the column {trait!r} names: "
+                f"{table.source}: the column {name!r} mixes several traits, which are named in the column {trait!r}: "
                 f"{first_few(names, 12)}. Use those names, as in --target {shlex.quote(names[0])}. Or keep only "
                 f"the rows of one trait, with --where {shlex.quote(f'{trait}={names[0]}')}."
             )
@@ -151,8 +153,8 @@ def _find_header(table: Table, pattern: str) -> str | None:
 def _plot_codes(table: Table, traits: np.ndarray, headers: Sequence[str]) -> np.ndarray:
     """Return a code (rows,) for the plot or sample that each row of a long table belongs to.
 
-    ``traits`` (rows,) are the codes of the rows' traits, and ``headers`` the columns that may identify a plot. A
-    second reading of a trait on the same plot gets a new code.
+    A long table has one row for each plot and trait. ``traits`` (rows,) are the integer codes of the rows' traits, and
+    ``headers`` are the columns that may identify a plot. A second reading of a trait on the same plot gets a new code.
     """
     keys = {"": np.zeros(len(table), int)}
     for name in headers:
@@ -176,12 +178,14 @@ def _plot_codes(table: Table, traits: np.ndarray, headers: Sequence[str]) -> np.
 def is_instrument_file(path: Path) -> bool:
     """Whether a file that was given as a table is a spectrometer's file or a spectral library, by its suffix.
 
-    A suffix that is only a number does not count. A cube, or a format that hsinet cannot read, is refused.
+    A suffix that is only a number, such as ``.001``, gives False. A cube, or a format that hsinet cannot read, is
+    refused.
     """
     refuse_unsupported_format(path)
     if path.suffix.lower() not in (".csv", ".txt", ".dat") and is_cube(path):
         raise InputError(
-            f"{path} is a cube, not a table. Make a table of spectra from it with hsinet extract."
+            f"{path} is a cube, not a table. Make a table of spectra from it: "
+            f"hsinet extract {shlex.quote(str(path))} --out spectra.csv"
         )
     known = is_spectrometer_file(path) and not path.suffix[1:].isdigit()
     return known or find_header(path) == path
@@ -193,7 +197,8 @@ def read_instrument_file(path: Path, encoding: str | None = None) -> Table:
     nm = spectra[0].wavelengths
     if not all(np.array_equal(spectrum.wavelengths, nm) for spectrum in spectra):
         raise InputError(
-            f"The spectra in {path} differ in wavelengths. Make a table from them with hsinet extract."
+            f"The spectra in {path} differ in wavelengths. Make a table from them: "
+            f"hsinet extract {shlex.quote(str(path))} --out spectra.csv"
         )
     facts = pd.DataFrame([{"id": spectrum.name, **spectrum.facts} for spectrum in spectra])
     notes = list(dict.fromkeys(note for spectrum in spectra for note in spectrum.notes))

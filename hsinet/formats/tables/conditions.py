@@ -15,7 +15,9 @@ Conditions: TypeAlias = str | Sequence[str] | Mapping[str, Any]
 
 
 def normalise_conditions(flag: str, given: Conditions | None) -> list[str]:
-    """Convert conditions to a list of ``COLUMN=VALUE`` strings. ``flag`` is named if one has another form.
+    """Convert conditions on rows to a list of ``COLUMN=VALUE`` strings.
+
+    A condition in another form is refused, with a message that names ``flag``.
 
     >>> normalise_conditions("--where", {"site": ["A", "B"], "year": 2021.0})
     ['site=A', 'site=B', 'year=2021']
@@ -47,7 +49,11 @@ def rows_matching(table: Table, flag: str, conditions: Sequence[str]) -> np.ndar
         if not _match_condition(table, condition).any():
             name, value = _split_condition(table, condition)
             values = dict.fromkeys(filter(None, map(as_text, table.cells(name).dropna().unique())))
-            hint = f" Repeat {flag} for several values." if "," in value else ""
+            hint = (
+                f" Repeat {flag} for several values, as in {flag} site=A {flag} site=B."
+                if "," in value
+                else ""
+            )
             raise InputError(
                 f"{flag} {condition} matches no row of {table.source}. "
                 f"The column {table.column(name)!r} holds {first_few(values, 12) or 'nothing'}.{hint}"
@@ -74,7 +80,10 @@ def filter_duplicate_ids(sheet: Table, key: str, conditions: Sequence[str]) -> T
 
 
 def _match_all(table: Table, conditions: Sequence[str]) -> np.ndarray:
-    """Return a mask (rows,) of the rows that match, in every column that ``conditions`` name, one of its values."""
+    """Return a mask (rows,) of the rows that meet the ``COLUMN=VALUE`` conditions.
+
+    Conditions on the same column are combined with OR, and conditions on different columns with AND.
+    """
     by_column: dict[str | None, np.ndarray] = {}
     for condition in conditions:
         header = condition_column(table, condition)
@@ -83,7 +92,10 @@ def _match_all(table: Table, conditions: Sequence[str]) -> np.ndarray:
 
 
 def _match_condition(table: Table, condition: str) -> np.ndarray:
-    """Return a mask (rows,) of the rows that meet one ``COLUMN=VALUE``: as text in any case, or as an equal number."""
+    """Return a mask (rows,) of the rows that meet one ``COLUMN=VALUE`` condition.
+
+    A cell matches if it has the same text, in upper or lower case, or if it is the same number.
+    """
     name, value = _split_condition(table, condition)
     cells = table.cells(name)
     codes, distinct = pd.factorize(cells)

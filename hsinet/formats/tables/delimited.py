@@ -34,6 +34,7 @@ def count_lines(data: bytes, start: int = 0) -> int:
     """Count the lines of ``data`` from the byte ``start`` on, including a last line that has no line break."""
     codes = np.frombuffer(data, np.uint8)
     end = ord("\n" if b"\n" in data else "\r")
+    # Counting in pieces keeps the temporary arrays small.
     ends = sum(np.count_nonzero(codes[i : i + 2**18] == end) for i in range(start, len(data), 2**18))
     return int(ends) + (data[-1] not in b"\r\n")
 
@@ -72,6 +73,7 @@ def _parse_with_arrow(
             slab = pyarrow.csv.read_csv(pa.py_buffer(data)[start:end], *options)
         except pa.ArrowInvalid:
             return None
+        # An odd number of quotation marks means that this piece of the file ends inside a quoted cell.
         cut_in_a_cell = (
             end < len(data) and data.find(b'"', start, end) >= 0 and data.count(b'"', start, end) % 2
         )
@@ -135,15 +137,17 @@ def read_delimited(path: Path, encoding: str | None = None) -> Table:
 
 def _parse_text(data: bytes, source: str) -> Table:
     """Parse the UTF-8 bytes of a text table as a Table. ``source`` names the file in messages."""
-    head = _first_lines(data)
-    if not head:
+    first_lines = _first_lines(data)
+    if not first_lines:
         raise InputError(f"{source} is empty. Check that it is the right file.")
-    separator = guess_separator(head)
-    limits.check(source, max((line.count(separator) for line in head), default=0), limits.COLUMNS, "columns")
-    origin = Origin(
-        source, "line", np.arange(1, len(head) + 1), ambiguous_marks=".," if separator == ";" else ","
+    separator = guess_separator(first_lines)
+    limits.check(
+        source, max((line.count(separator) for line in first_lines), default=0), limits.COLUMNS, "columns"
     )
-    table = _read_regular(data, head, separator, origin)
+    origin = Origin(
+        source, "line", np.arange(1, len(first_lines) + 1), ambiguous_marks=".," if separator == ";" else ","
+    )
+    table = _read_regular(data, first_lines, separator, origin)
     if table is not None:
         return table
     limits.check(source, count_lines(data), limits.ROWS, "rows")
@@ -158,7 +162,7 @@ def _parse_text(data: bytes, source: str) -> Table:
 
 
 def _first_lines(data: bytes, most_bytes: int = _HEAD_BYTES) -> list[str]:
-    """Return the first lines of ``data``: 100 of them, or as few as 8 if they exceed ``most_bytes``."""
+    """Return the first 100 lines of ``data``. Stop earlier once there are 8 lines and over ``most_bytes`` bytes."""
     lines: list[str] = []
     for match in _LINE.finditer(data):
         lines.append(match[0].decode())
@@ -167,13 +171,13 @@ def _first_lines(data: bytes, most_bytes: int = _HEAD_BYTES) -> list[str]:
     return lines
 
 
-def guess_separator(head: list[str]) -> str:
+def guess_separator(first_lines: list[str]) -> str:
     """Guess a text table's separator from its first lines: the tab, semicolon, comma or bar that most lines have.
 
-    Commas may be decimal marks, so they count only in lines that have equally many, and they lose ties. If there is
-    none of these, the separator may be a space.
+    Commas may be decimal marks. So only the lines with the most common number of commas are counted, and another
+    separator is preferred in a tie. If the lines have none of these characters, the separator may be a space.
     """
-    lines = [re.sub(r'"[^"]*"', "x", line).strip("\r\n ") for line in head]
+    lines = [re.sub(r'"[^"]*"', "x", line).strip("\r\n ") for line in first_lines]
 
     def agreement(separator: str) -> int:
         """Count the lines that contain ``separator``. For a comma, count only lines with the commonest number."""
@@ -203,16 +207,17 @@ def _iter_rows(text: str, separator: str, source: str) -> Iterator[tuple[int, li
         ) from None
 
 
-def _read_regular(data: bytes, head: list[str], separator: str, origin: Origin) -> Table | None:
+def _read_regular(data: bytes, first_lines: list[str], separator: str, origin: Origin) -> Table | None:
     """Read a regular text table quickly with Arrow. Returns None if it needs the slower, row-by-row reader.
 
     A table is regular if each line below its header is blank, or a full row with plain numbers in its bands.
-    ``head`` holds the first lines of ``data``.
+    ``first_lines`` are the decoded first lines of ``data``.
     """
-    tail = data[-max(_HEAD_BYTES, 2 * len(head[-1])) :].rstrip(f"{separator}\r\n ".encode())
+    # The last line is parsed too, to see whether the table ends in totals or a footnote.
+    tail = data[-max(_HEAD_BYTES, 2 * len(first_lines[-1])) :].rstrip(f"{separator}\r\n ".encode())
     last = tail[max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1 :].decode(errors="ignore")
     try:
-        lines, rows = _non_blank_rows("".join(head), separator)
+        lines, rows = _non_blank_rows("".join(first_lines), separator)
         _, ending = _non_blank_rows(last, separator)
     except InputError:
         return None
@@ -228,14 +233,14 @@ def _read_regular(data: bytes, head: list[str], separator: str, origin: Origin) 
     headers = [as_text(cell) for cell in header]
     columns = classify_columns(headers, origin.source)
     if not len(columns.spectrum):
-        longer_head = _first_lines(data, len(data))
-        if len(longer_head) > len(head):  # the wavelengths may run down the first column
-            return _read_regular(data, longer_head, separator, origin)
+        more_lines = _first_lines(data, len(data))
+        if len(more_lines) > len(first_lines):  # the wavelengths may run down the first column
+            return _read_regular(data, more_lines, separator, origin)
         columns = classify_columns(headers, origin.source, numbered=True)
     origin = replace(origin, decimal=decimal_mark(chain.from_iterable(body)))
     if len(columns.spectrum) and origin.decimal is None and "." in origin.ambiguous_marks:
-        return None
-    start = len("".join(head[: lines[top + 1] - 1]).encode())
+        return None  # 1.234 could be a decimal number or a thousand
+    start = len("".join(first_lines[: lines[top + 1] - 1]).encode())
     parsed = _parse_with_arrow(data, start, separator, columns, origin)
     if parsed is None:
         return None
@@ -250,5 +255,5 @@ def _read_regular(data: bytes, head: list[str], separator: str, origin: Origin) 
 
 def _non_blank_rows(text: str, separator: str) -> tuple[list[int], list[list[str]]]:
     """Return the line numbers and the cells of the rows of ``text`` that are not blank."""
-    records = {line: row for line, row in _iter_rows(text, separator, "") if any(map(layout.is_filled, row))}
-    return list(records), list(records.values())
+    rows = {line: row for line, row in _iter_rows(text, separator, "") if any(map(layout.is_filled, row))}
+    return list(rows), list(rows.values())

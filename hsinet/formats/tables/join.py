@@ -22,10 +22,14 @@ _SPACED_WELL = r"^([A-Za-z])[ -]([0-9]+)$"
 
 
 def identifiers(table: Table, column: str) -> np.ndarray:
-    """Return a column's cells as ids, shape (rows,): text, or None where the cell is empty."""
+    """Return a column's cells as ids, shape (rows,): text, or None where the cell is empty.
 
-    def note(twins: str) -> None:
-        sentence = f"In {column!r}, {twins}."
+    Spellings of one id, such as ``F12`` and ``f12``, are merged, and the table's notes then say so.
+    """
+
+    def note(changes: str) -> None:
+        """Add a sentence on merged spellings to the table's notes, unless it is already there."""
+        sentence = f"In {column!r}, {changes}."
         if sentence not in table.notes:
             table.notes.append(sentence)
 
@@ -33,9 +37,10 @@ def identifiers(table: Table, column: str) -> np.ndarray:
 
 
 def add_combined_keys(table: Table, names: Sequence[str]) -> Table:
-    """Add a column to the table for each combined id in ``names``, such as ``tray:well``, whose parts it has.
+    """Return the table with a new column for each id in ``names`` that combines its columns, such as ``tray:well``.
 
-    The new cells look like ``T1_A1``, as the ids from ``extract`` do. A cell is empty if any of its parts is.
+    The new cells look like ``T1_A1``, as the ids from ``extract`` do. A cell is empty if any of its parts is. But if
+    the first part is written only in the first row of each group, it is copied down, with a note.
     """
     for name in names:
         headers = [] if table.find(name) else table.parts(name)
@@ -58,7 +63,7 @@ def add_combined_keys(table: Table, names: Sequence[str]) -> Table:
 
 
 def _key_part(table: Table, header: str) -> pd.Series:
-    """Return one column of a combined id as text, with ``7.0`` written as ``7``."""
+    """Return one column of a combined id, such as ``tray`` of ``tray:well``, as text. ``7.0`` becomes ``7``."""
     return pd.Series(identifiers(table, header), dtype="str").str.replace(_WHOLE_FLOAT, r"\1", regex=True)
 
 
@@ -71,6 +76,7 @@ def _is_named_only_once(trays: pd.Series, wells: pd.Series) -> bool:
 
 def two_column_advice(table: Table, sheet: Table) -> str:
     """Return a sentence that advises ``--id A:B``, if two shared columns identify the sheet's rows; otherwise ""."""
+    # Only the first few columns are tried.
     shared = [
         name for name in sheet.facts.columns[:50] if table.find(name) and not sheet.facts[name].is_unique
     ]
@@ -81,9 +87,10 @@ def two_column_advice(table: Table, sheet: Table) -> str:
 
 
 def find_key_column(table: Table, sheet: Table, names: Sequence[str]) -> str | None:
-    """Return the header of the sheet's id column, or None.
+    """Return the header of a lab sheet's id column, or None if it cannot be found.
 
-    It has one of ``names``. Otherwise it is the only column whose cells match the table's ids and are not numbers.
+    It is the column that has one of ``names``. If there is none, it is the only column whose cells match the table's
+    ids and are not numbers.
     """
     if column := next(filter(None, map(sheet.find, names)), None):
         return column
@@ -105,22 +112,26 @@ def missing_key_error(table: Table, sheet: Table, names: Sequence[str]) -> Input
             f"{shlex.quote(name + '=COLUMN:COLUMN')}"
         )
     fault = f"{sheet.source} has no column {' or '.join(map(repr, names))} to join on."
-    if cure := two_column_advice(table, sheet):
-        return InputError(fault + cure)
+    if advice := two_column_advice(table, sheet):
+        return InputError(fault + advice)
     fits = _candidate_id_columns(table, sheet)
     if fits:
         best = max(fits, key=lambda name: fits[name].count)
-        cure = (
-            f"Its column {best!r} fits {fits[best].count} of {len(table)} rows. If that holds the ids, add it"
+        advice = (
+            f"Its column {best!r} matches the ids of {fits[best].count} of {len(table)} rows. If it is the id column, "
+            "add it"
         )
     else:
         best = "COLUMN"
-        cure = f"Its columns are {first_few(sheet.facts, 12)}. Add the name of the one that holds the ids"
-    return InputError(f"{fault} {cure}: --id {shlex.quote('='.join([*names, best]))}")
+        advice = f"Its columns are {first_few(sheet.facts, 12)}. Add the name of the one that holds the ids"
+    return InputError(f"{fault} {advice}: --id {shlex.quote('='.join([*names, best]))}")
 
 
 def join_sheet(table: Table, ours: str, sheet: Table, theirs: str) -> tuple[Table, np.ndarray]:
     """Add a lab sheet's columns to the table's rows (a left join), and note how many rows matched.
+
+    Ids that match nothing at all, or that can be matched in two ways, are refused. If the two files give different
+    values for a cell, the error is stored, and is raised only if that column is used.
 
     Args:
         table: The table that keeps all its rows.
@@ -129,7 +140,8 @@ def join_sheet(table: Table, ours: str, sheet: Table, theirs: str) -> tuple[Tabl
         theirs: The sheet's id column.
 
     Returns:
-        The joined table, and each row's sample (rows,): its id, without a scan number that the sheet does not use.
+        The joined table, and each row's sample (rows,): its id, without a final scan number (the ``_2`` of
+            ``A7_2``) if the sheet's ids have none.
     """
     ids = identifiers(table, ours)
     sheet_ids = identifiers(sheet, theirs)
@@ -138,14 +150,14 @@ def join_sheet(table: Table, ours: str, sheet: Table, theirs: str) -> tuple[Tabl
         raise InputError(
             f"No {ours!r} of {table.source} ({first_few(filter(None, ids), 3)}) is among the {theirs!r} of "
             f"{sheet.source} ({first_few(filter(None, sheet_ids), 3)}). Write the ids the same way in both files, "
-            "or name other columns with --id."
+            "or name other id columns, as in --id 'TABLE_COLUMN=SHEET_COLUMN'."
         )
     if found.rival is not None:
         row = int(np.argmax((found.rival.rows >= 0) & (found.rival.rows != found.rows)))
         raise InputError(
             f"{table.where(row)}: {ids[row]!r} may be a scan of sample {found.keys[row]!r}, or be sample "
             f"{found.rival.keys[row]!r}, in the {theirs!r} of {sheet.source}. Write the ids the same way in both "
-            "files, or add a column that holds the sheet's ids and name it with --id."
+            "files. Or add a column with the sheet's ids to the table, and name it, as in --id sample."
         )
     index = first_row_by_id(sheet_ids)
     first = np.array([index[label_key(name)] if name else row for row, name in enumerate(sheet_ids)])
@@ -156,9 +168,9 @@ def join_sheet(table: Table, ours: str, sheet: Table, theirs: str) -> tuple[Tabl
     conflicts = dict(table.conflicts)
     # The parts of a combined key are not compared again: one file may write A01 and the other A1.
     matched = [name for name in sheet.parts(theirs) if table.find(name)]
-    cure = two_column_advice(table, sheet) if len(repeats) else ""
+    advice = two_column_advice(table, sheet) if len(repeats) else ""
     for name in sheet.facts.columns.drop([theirs, *matched]):
-        cells, messages, source_rows = _merge_duplicate_ids(sheet, name, sheet_ids, first, repeats, cure)
+        cells, messages, source_rows = _merge_duplicate_ids(sheet, name, sheet_ids, first, repeats, advice)
         if sheet.parts(theirs) and header_key(name) == "id" and table.find(name):
             name = "sheet_id"  # the user's own names for the samples
         cells = cells.reindex(found.rows).reset_index(drop=True)
@@ -186,8 +198,8 @@ def join_sheet(table: Table, ours: str, sheet: Table, theirs: str) -> tuple[Tabl
     elif len(sheet.bands):
         if len(repeats):
             raise InputError(
-                f"{sheet.source} has repeat scans, so it cannot be joined to another table. Swap the two files: give "
-                f"it as the main table, and add --join {table.source}."
+                f"{sheet.source} has repeat scans (several spectra with one id), so it cannot be joined to another "
+                f"table. Swap the two files: give it as the main table, and add --join {table.source}."
             )
         spectra = np.where(found.rows[:, None] >= 0, sheet.spectra[found.rows], np.nan)
         table = replace(table, spectra=spectra, bands=sheet.bands)
@@ -209,7 +221,7 @@ def _candidate_id_columns(table: Table, sheet: Table) -> dict[str, Match]:
 
 
 def _merge_duplicate_ids(
-    sheet: Table, name: str, ids: np.ndarray, first: np.ndarray, repeats: np.ndarray, cure: str
+    sheet: Table, name: str, ids: np.ndarray, first: np.ndarray, repeats: np.ndarray, advice: str
 ) -> tuple[pd.Series, np.ndarray, np.ndarray]:
     """Merge the rows of a lab sheet that share an id, for its column ``name``.
 
@@ -219,7 +231,7 @@ def _merge_duplicate_ids(
         ids: (rows,) the sheet's ids.
         first: (rows,) the first row with each row's id.
         repeats: The positions of the rows that repeat an earlier id.
-        cure: Further advice for the message about a conflict.
+        advice: Further advice for the message about a conflict.
 
     Returns:
         Three arrays (rows,): the cells, with each id's value in its first row; the message for an id whose rows
@@ -237,13 +249,13 @@ def _merge_duplicate_ids(
             messages[first[row]] = (
                 f"{sheet.origin.where(kept)} and {sheet.origin.unit} {sheet.origin.places[row]} share the id "
                 f"{ids[row]!r}, with {as_text(values[kept])!r} and {as_text(values[row])!r} as {name!r}. "
-                f"Keep only one of the rows, or replace them by their mean.{cure}"
+                f"Keep only one of the rows, or replace them by their mean.{advice}"
             )
     return cells.iloc[source_rows].reset_index(drop=True), messages, source_rows
 
 
 def _merge_columns(ours: pd.Series, theirs: pd.Series) -> tuple[pd.Series, list[int]]:
-    """Fill the blank cells of the column ``ours`` from ``theirs``. Also returns the rows in which the two conflict."""
+    """Return the column ``ours`` with its blank cells filled from ``theirs``, and the rows where the two conflict."""
     values = ours.tolist()
     clashes = []
     for row, other in enumerate(theirs.tolist()):
@@ -273,10 +285,10 @@ def _cells_agree(one: object, other: object) -> bool:
 def _join_notes(
     ids: np.ndarray, found: Match, sheet: Table, theirs: str, sheet_ids: np.ndarray, first: np.ndarray
 ) -> list[str]:
-    """Write the notes on a join: how many rows matched, and examples of unmatched and duplicate ids.
+    """Return the notes on a join: how many rows matched, and examples of unmatched and duplicate ids.
 
-    ``ids`` are the table's, and ``sheet_ids`` come from the sheet's column ``theirs``. ``first`` gives, for each row
-    of the sheet, the first row with its id.
+    ``ids`` are the table's ids, and ``sheet_ids`` come from the lab sheet's column ``theirs``. ``first`` gives, for
+    each row of the sheet, the first row with the same id.
     """
     matched = np.flatnonzero(found.rows >= 0)
     differing = matched[ids[matched] != sheet_ids[found.rows[matched]]]
@@ -312,9 +324,10 @@ class Join(NamedTuple):
 
 
 def add_lab_only_rows(table: Table, key: str, joins: Sequence[Join], traits: Sequence[str]) -> Table:
-    """Append a row, without a spectrum, for each sample that is only in a lab sheet and has a value of ``traits``.
+    """Return the table with a new row for each sample that is only in a lab sheet and has a value of ``traits``.
 
-    ``table`` is already joined to the sheets in ``joins``, and ``key`` is its id column.
+    These samples were not scanned. ``table`` is already joined to the sheets in ``joins``, and ``key`` is its id
+    column.
     """
     parts = [table]
     for join in joins:
@@ -356,7 +369,7 @@ def _lab_only_samples(join: Join, parts: Sequence[Table], traits: Sequence[str])
 
 
 def _append_rows(table: Table, part: Table) -> Table:
-    """Append the rows of ``part`` to ``table``. Messages about the new rows still name the file that they came from."""
+    """Return ``table`` with the rows of ``part`` appended. Messages about the new rows still name their own file."""
     assert table.ids is not None
     blank = np.full(len(table), None)
     blank_part = np.full(len(part), None)

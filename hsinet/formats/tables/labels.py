@@ -77,7 +77,11 @@ def to_labels(
 
 
 def distinct_labels(cells: pd.Series | pd.Index, missing: Collection[str]) -> np.ndarray | None:
-    """A fast :func:`to_labels` for clean ASCII text in which all cells differ. Returns None for any other column."""
+    """Convert a column to text labels (rows,) quickly, if its cells are clean ASCII text and all differ.
+
+    Cells that are one of the ``missing`` words become None. For any other kind of column the result is None, and the
+    caller uses the slower :func:`to_labels`.
+    """
     if cells.dtype != "str" or cells.hasnans or not len(cells):
         return None
     texts = _arrow_texts(cells)
@@ -104,6 +108,7 @@ def _may_repeat(texts: pa.LargeStringArray, longest: int) -> bool:
 
     Sorting the hashes is eight times as fast as filling a hash table.
     """
+    # Each text is padded to a common length and read as 32-bit integers. Its hash is their weighted sum.
     words = longest // 8 + 1
     padded = np.frombuffer(pc.ascii_rpad(texts, 8 * words).buffers()[2], np.uint32, 2 * words * len(texts))
     hashes = np.sort(np.einsum("tw,w->t", padded.reshape(len(texts), -1), _HASH_FACTORS[: 2 * words]))
@@ -164,11 +169,11 @@ def find_unknown_codes(
     codes = [name for name, text in lower.items() if _UNKNOWN.fullmatch(text) or _NUMBER_CODE.fullmatch(text)]
     others = sizes.drop(codes)
 
-    def refusal(name: str, meaning: str, cure: str) -> InputError:
+    def refusal(name: str, meaning: str, advice: str) -> InputError:
         """Build the error for a group ``name`` that may have another ``meaning``, such as a code for unknown."""
         return InputError(
             f"{where(int(np.argmax(names == name)))}: {header!r} is {name!r} in {sizes[name]:,} rows, which may "
-            f"be {meaning}. If so, {cure}; if it is a real group, give it another name."
+            f"be {meaning}. If so, {advice}; if it is a real group, give it another name."
         )
 
     known = {"", *lower.values()}
@@ -180,6 +185,8 @@ def find_unknown_codes(
     for code in codes:
         if not _resembles_other_names(code, others.index, header):
             unknown.append(code)
+        # The name is taken as a real group if there are few others, or if its size is usual and few numbers are
+        # skipped.
         elif len(others) < 4 or (
             others.min() / 2 <= sizes[code] <= 1.25 * others.max() and not _has_many_gaps(others.index)
         ):
@@ -192,7 +199,10 @@ def find_unknown_codes(
 
 
 def _resembles_other_names(code: str, others: pd.Index, header: str) -> bool:
-    """Whether a possible code for unknown resembles the ``others``: 0 beside 1, 2, 3, or ``NA`` beside ``EU``."""
+    """Whether a name that may mean "unknown" looks like the ``others`` in its column, and so may be a real group.
+
+    Examples are 0 beside 1, 2 and 3, or ``NA`` beside ``EU``. ``header`` is the column's header.
+    """
     if code.isalpha():
         return len(code) <= 3 and 2 * others.str.fullmatch(f"[A-Z]{{{len(code)}}}").sum() > len(others)
     numbers = _numeric_names(others)
@@ -202,7 +212,7 @@ def _resembles_other_names(code: str, others: pd.Index, header: str) -> bool:
         return bool(numbers.max() > float(code) / 2)
     if float(code) < 0:
         return bool(numbers.min() < 0)
-    return bool(numbers.min() < 10) and not _PARENT.search(header.casefold())  # pedigrees keep 0 for unknown
+    return bool(numbers.min() < 10) and not _PARENT.search(header.casefold())  # in pedigrees, 0 is unknown
 
 
 def _numeric_names(names: pd.Index) -> np.ndarray:
@@ -211,7 +221,10 @@ def _numeric_names(names: pd.Index) -> np.ndarray:
 
 
 def _has_many_gaps(names: pd.Index) -> bool:
-    """Whether numeric names start below 10 but skip over a quarter of the numbers, and so are not a running count."""
+    """Whether groups that are named by numbers start below 10, but skip over a quarter of the numbers.
+
+    They are then not simply numbered 1, 2, 3, and so on. The result is False if the numbers go beyond 666.
+    """
     numbers = _numeric_names(names)
     return bool(len(numbers) and numbers.min() < 10 and len(numbers) < 0.75 * numbers.max() < 500)
 
@@ -219,9 +232,10 @@ def _has_many_gaps(names: pd.Index) -> bool:
 def summary_rows(facts: pd.DataFrame, spectra: np.ndarray) -> np.ndarray:
     """Return a mask (rows,) of the rows that summarise other rows, such as ``F12 Average`` or ``Grand Total``.
 
-    Such a word is not enough: "average" can be a class, and "Glycine max" is a species. The label must also name
-    other rows, or stand alone among numbered names, or its row must lack a value that all ordinary rows have.
-    ``facts`` are the table's non-spectral columns, and ``spectra`` is (rows, bands).
+    Such a word is not enough: "average" can be a class, and "Glycine max" is a species. One of these must be true too:
+    the label contains the name of other rows; it is a bare word such as "Total" among numbered names; or its row lacks
+    a value that all ordinary rows have. ``facts`` are the table's non-spectral columns, and ``spectra`` is (rows,
+    bands).
     """
     facts = facts.iloc[:, :_LABEL_COLUMNS]
     texts = {name: cells.astype("str") for name, cells in facts.items() if cells.dtype.kind == "O"}
@@ -258,9 +272,8 @@ def summary_rows(facts: pd.DataFrame, spectra: np.ndarray) -> np.ndarray:
         is_total = bool(re.fullmatch(_TOTAL, word))
         if not is_mostly_filled[name] and filled[rows, : list(facts).index(name)].any():
             continue  # the word is in a column of remarks
-        may_name_other_column = (
-            is_total and word != "sum" and not subject.isdecimal()
-        )  # Sum_1 may be a summer sample
+        # Sum_1 may be a summer sample.
+        may_name_other_column = is_total and word != "sum" and not subject.isdecimal()
         names_others = subject in values[name] or (
             may_name_other_column and any(subject in cells for cells in values.values())
         )

@@ -45,7 +45,8 @@ class NoDataError(InputError):
 def table_from_rows(rows: Sequence[Row], origin: Origin) -> Table:
     """Build a Table from raw rows of cells, leaving out titles, rows of units, repeated headers and footers.
 
-    ``origin.places`` numbers the rows, blank ones included. A table with one sample per column is transposed.
+    ``origin.places`` numbers the rows, blank ones included. A table with one sample per column is transposed. The
+    table's notes say what was left out. If there are no rows of data, ``NoDataError`` is raised.
     """
     kept = [i for i, row in enumerate(rows) if any(map(is_filled, row))]
     if not kept:
@@ -94,8 +95,8 @@ def is_filled(cell: object) -> bool:
 def header_row(rows: Sequence[Row]) -> int:
     """Return the position of the header among a file's first non-blank ``rows``.
 
-    It is the first row that is over half as full as the fullest, unless that is a comment or a fuller row of names
-    follows.
+    It is the first row with over half as many filled cells as the fullest row. But a later row of names can replace it
+    if that row has more filled cells, or equally many while the first row is a comment.
     """
     filled = [sum(map(is_filled, row)) for row in rows]
     filled = [  # pandas and R leave the corner above their row names blank
@@ -119,8 +120,8 @@ def header_row(rows: Sequence[Row]) -> int:
 def footer_rows(rows: Sequence[Row], certain: bool = True) -> int:
     """Count the last ``rows`` that are footnotes, totals or other statistics, and not data.
 
-    A row labelled like "Max" or "SD" could be a sample. If ``certain`` is true, it counts only if a clear footer row
-    is above it.
+    A row labelled like "Max" or "SD" could be a sample. If ``certain`` is true, such a row is counted only if a clear
+    total or footnote is above it.
     """
     count = 0
     texts = [as_text(next(filter(is_filled, row))).lower() for row in rows]
@@ -177,17 +178,22 @@ def is_transposed(rows: Sequence[Row]) -> bool:
         return False
     if not all(map(is_number, chain.from_iterable(block))):
         return False
+    # Rows of text above the bands describe the samples. The bands must then outnumber those rows.
     if any(is_filled(cell) and not is_number(cell) for row in rows[1 : bands.min()] for cell in row[1:20]):
         return len(bands) >= bands.min()
     values = (
         pd.DataFrame(block).astype(str).replace(",", ".", regex=True).apply(pd.to_numeric, errors="coerce")
     )
+    # A spectrum is smooth: its usual step is under a tenth of its range, and most of its values differ.
     smooth = values.diff().abs().median() < 0.1 * (values.max() - values.min())
     return len(bands) >= 20 and bool(smooth.all() and values.nunique().min() > len(bands) / 2)
 
 
 def skipped_row_notes(origin: Origin, rows: dict[str, list[int]]) -> list[str]:
-    """Return a list with one note on the skipped rows, or an empty list. ``rows`` maps reasons to positions."""
+    """Return a list with one note on the skipped rows, or an empty list.
+
+    ``rows`` maps each reason, such as "above the header", to the positions of the rows that were skipped for it.
+    """
     parts = []
     for what, positions in rows.items():
         places = origin.places[positions]
@@ -203,11 +209,12 @@ def _could_be_header(row: Row) -> bool:
 
 
 def _has_bands(row: Row) -> bool:
-    """Whether a row's cells are wavelengths in order, as in a header. A row of raw counts is not in order."""
+    """Whether a row's cells are wavelengths in order, as in a header. A row of detector readings is not in order."""
     try:
         positions = classify_columns([as_text(cell) for cell in row[:200]], "").spectrum
     except InputError:
         return False
+    # `positions` is sorted by wavelength, so in a header most of them are adjacent columns.
     return len(positions) > 0 and np.mean(np.abs(np.diff(positions)) == 1) > 0.8
 
 
@@ -232,6 +239,6 @@ def _to_cell_array(header: Row, body: list[Row], origin: Origin, notes: list[str
         grid[i + 1, : len(row)] = row[:width]
     if short:
         notes.append(
-            f"{len(short)} rows end early, such as {origin.where(short[0])}. Their missing last cells count as empty."
+            f"{len(short)} rows end early, such as {origin.where(short[0])}. Their last cells are read as empty."
         )
     return grid

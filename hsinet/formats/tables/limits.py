@@ -117,6 +117,7 @@ def check_parquet(path: Path) -> None:
     rows = max(metadata.num_rows, sum(group.num_rows for group in groups))
     check_shape(str(path), rows, metadata.num_columns)
     check_unpacked(path, sum(group.total_byte_size for group in groups))
+    # Estimate the size in memory: at least 8 bytes for each value, and then the length of each text.
     size = 0
     text_columns = []
     for i, column in enumerate(metadata.schema):
@@ -142,6 +143,7 @@ def check_workbook(path: Path, archive: zipfile.ZipFile) -> None:
     A sheet's stated dimensions are not trusted: its XML is scanned for the cells.
     """
     check_unpacked(path, sum(member.file_size for member in archive.infolist()))
+    # An .xlsx file stores each text once, as a "shared string", and any number of cells may refer to it.
     lengths = np.zeros(1, dtype=int)
     for name in archive.namelist():
         if name.lower().endswith("sharedstrings.xml"):
@@ -188,14 +190,14 @@ def iter_row_chunks(path: Path, part: IO[bytes]) -> Iterator[bytes]:
 def _measure_xlsx_sheet(path: Path, part: IO[bytes], lengths: np.ndarray) -> tuple[int, int, int]:
     """Measure an ``.xlsx`` sheet: its rows, its columns, and the characters that its cells take from shared strings.
 
-    ``part`` is the sheet's XML, and ``lengths`` are the lengths of the workbook's shared strings.
+    Shared strings are texts that the workbook stores once for all cells that use them, and ``lengths`` are their
+    lengths. ``part`` is the sheet's XML.
     """
     last = counted = columns = letters = 0
     for xml in iter_row_chunks(path, part):
         for name in set(_FILLED_COLUMN.findall(xml)):
-            column_number = reduce(
-                lambda count, code: 26 * count + code - 64, name[:7].upper(), 0
-            )  # AA is 27
+            # Column A is 1, and column AA is 27.
+            column_number = reduce(lambda count, code: 26 * count + code - 64, name[:7].upper(), 0)
             columns = max(columns, column_number)
         last = max([last, *(int(row[:12]) for row in set(_FILLED_ROW.findall(xml)))])
         widths = [row.count(b"</v>") + row.count(b"</is>") for row in xml.split(b"row>")]
@@ -207,7 +209,7 @@ def _measure_xlsx_sheet(path: Path, part: IO[bytes], lengths: np.ndarray) -> tup
 
 
 def _measure_ods_sheets(path: Path, part: IO[bytes]) -> Iterator[tuple[int, int, int]]:
-    """Yield the rows, columns and characters of repeated text of each sheet in an OpenDocument file's XML.
+    """For each sheet in an OpenDocument file's XML, yield its numbers of rows, columns and repeated characters.
 
     In this format a row, a cell or a space can state a repeat count, so a small file can describe a huge sheet.
     """

@@ -33,14 +33,14 @@ class Match:
 
 
 def first_row_by_id(ids: np.ndarray) -> dict[str, int]:
-    """Map each id, normalised by ``label_key``, to the first row that has it."""
+    """Map each id to the first row that has it. The keys are normalised by ``label_key``, so ``F12`` is ``f12``."""
     return {label_key(name): row for row, name in reversed(list(enumerate(ids))) if name is not None}
 
 
 def name_codes(*columns: np.ndarray) -> list[np.ndarray]:
     """Give the names in several columns shared integer codes, with −1 for None. Spellings of one name share a code.
 
-    Spreadsheets drop leading zeros, so ``007`` in one column is ``7`` in another, unless some column holds both.
+    Spreadsheets drop leading zeros, so ``007`` in one column is ``7`` in another, unless one column has both.
     Codes count from 0 in the order of first appearance.
 
     >>> [codes.tolist() for codes in name_codes(np.array(["007", "08", "8"]), np.array(["7", "8"]))]
@@ -63,12 +63,13 @@ def name_codes(*columns: np.ndarray) -> list[np.ndarray]:
 
 
 def match_ids(ids: np.ndarray, sheet_ids: np.ndarray, scan_numbers: bool = True) -> Match:
-    """Match a table's ``ids`` to ``sheet_ids``, allowing for scan numbers and for a prefix on one side only.
+    """Match a table's ``ids`` to a lab sheet's ids, even if only one of the files writes a scan number or a prefix.
 
     Whole ids are tried first. Next, ``LMP-406_2`` is tried as a scan of ``LMP-406``, and either side may write only
     ``406``. ``F3_14`` may also be tree 14 of family 3, which is accepted if it pairs all ids one to one.
 
     If ``scan_numbers`` is false, an id's last number is always part of the sample's name, as a well's number is.
+    If a second way of matching cannot be ruled out, it is returned in the result's ``rival``.
     """
     by_whole_id = _look_up(ids, ids, sheet_ids)
     if by_whole_id.count == len(ids):
@@ -115,7 +116,10 @@ def match_ids(ids: np.ndarray, sheet_ids: np.ndarray, scan_numbers: bool = True)
 
 
 def _look_up(samples: np.ndarray, keys: np.ndarray, sheet_ids: np.ndarray) -> Match:
-    """Find each of ``keys`` in ``sheet_ids``, and return the Match. ``samples`` is stored in it unchanged."""
+    """Find the first row of a lab sheet that has each of ``keys`` as its id, or −1 if there is none.
+
+    The returned Match also stores ``samples``, the name of each key's sample, unchanged.
+    """
     theirs, ours = name_codes(sheet_ids, keys)
     codes, rows = np.unique(theirs, return_index=True)
     first = np.full(len(sheet_ids) + len(keys) + 1, -1)

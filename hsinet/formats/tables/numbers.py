@@ -33,12 +33,12 @@ class Origin:
     elsewhere: np.ndarray | None = None  # (rows,) the file and place of a row from another file, or None
 
     def take(self, rows: np.ndarray | slice) -> "Origin":
-        """Return the origin of the selected ``rows``."""
+        """Return the file name and line numbers of only the selected ``rows``."""
         elsewhere = None if self.elsewhere is None else self.elsewhere[rows]
         return replace(self, places=self.places[rows], elsewhere=elsewhere)
 
     def extended(self, wheres: Sequence[str]) -> "Origin":
-        """Return the origin with rows appended. ``wheres`` gives the file and line of each new row, as text."""
+        """Return a copy with rows from another file appended. ``wheres`` gives each new row's file and line as text."""
         elsewhere = np.full(len(self.places), None) if self.elsewhere is None else self.elsewhere
         places = np.pad(self.places, (0, len(wheres)), "edge")
         return replace(self, places=places, elsewhere=np.r_[elsewhere, np.array(wheres, object)])
@@ -68,6 +68,7 @@ def mostly_numbers(column: pd.Series) -> bool:
     measured = {cell for cell in cells if _MEASUREMENT.match(str(cell).strip())}  # "<0.1", "12.5 mg"
     if numeric or len(measured) > 12:  # a few values such as "10 days" are classes
         numeric |= measured
+    # It is enough that half of the rows, or over two thirds of the distinct values, are numbers.
     are_most_rows = 2 * sum(cells[cell] for cell in numeric) >= sum(cells.values())
     are_most_values = 3 * len(numeric) > 2 * len(cells)
     return are_most_rows or are_most_values
@@ -110,6 +111,7 @@ def to_numbers(column: pd.Series, origin: Origin, where: Callable[[int], str]) -
 
 def _parse_plain_numbers(column: pd.Series, origin: Origin) -> np.ndarray | None:
     """Convert a text column to floats quickly with Arrow. Returns None unless all cells are plain, clear numbers."""
+    # Unless the point is surely the decimal mark, a point may separate thousands, and needs the slower parser.
     if origin.decimal != "." and (origin.decimal or "." in origin.ambiguous_marks):
         if column.str.contains(".", regex=False).any():
             return None
@@ -124,10 +126,10 @@ def _parse_plain_numbers(column: pd.Series, origin: Origin) -> np.ndarray | None
 def _find_unclear_cells(
     cells: list, values: list, mark: str | None, ambiguous_marks: str
 ) -> Iterator[tuple[int, str]]:
-    """Yield the position of each cell that is not clearly a number, with the end of a message that gives the cure.
+    """Yield the position of each cell that is not clearly a number, with the end of a message on how to correct it.
 
-    ``values`` are the ``cells`` as parsed with the decimal mark ``mark``. If that is unknown (None), a number such
-    as ``1,234`` is unclear if its mark is in ``ambiguous_marks``.
+    ``values`` are the ``cells`` as parsed with the decimal mark ``mark``. If ``mark`` is None (unknown), a number
+    such as ``1,234`` is unclear if its comma or point is in ``ambiguous_marks``.
     """
     for index, (cell, value) in enumerate(zip(cells, values, strict=True)):
         if value is None and is_number(cell):
@@ -146,7 +148,7 @@ def _find_unclear_cells(
     ]
     usual = np.median(others) if others else math.inf
     for index, used in marks_by_cell.items():
-        # Thousands among far smaller numbers are more likely a wrong decimal mark.
+        # A number that is read as thousands, but is far larger than the others, probably has a wrong decimal mark.
         seems_wrong_mark = used != mark and abs(values[index]) > 30 * usual
         is_unclear = used in ambiguous_marks if mark is None else seems_wrong_mark
         if is_unclear:

@@ -70,7 +70,7 @@ def read_table(
         encoding: The encoding of text files that have no byte-order mark, such as ``cp1252``.
         lab_only: Names of traits. A sample that is only in a lab sheet gets a row, without a spectrum, if it has a
             value of one of these traits.
-        copy: If false, the spectra may be a read-only view of the DataFrame, in any memory order.
+        copy: If false, the spectra may be read-only and share memory with the DataFrame, in any memory order.
 
     Example:
         >>> table = read_table(pd.DataFrame({"id": ["a"], "500": [0.1], "510": [0.2], "520": [0.3]}))
@@ -128,7 +128,8 @@ def read_table(
         samples = len(set(named))
         if samples < len(named):
             table.notes.append(
-                f"Rows share ids, and so count as repeat scans: {len(named)} rows are of {samples} samples."
+                f"Rows with the same id are read as repeat scans of one sample: {len(named)} rows are of {samples} "
+                "samples."
             )
     return table
 
@@ -136,7 +137,8 @@ def read_table(
 def _find_id_column(table: Table, names: list[str], id: str | None, has_sheets: bool) -> str | None:
     """Return the header of the table's id column, which has one of ``names``.
 
-    If there is none, the result is None, unless the user named a column in ``id``: then that is refused.
+    If there is none, the result is None. But if the user named a column in ``id``, a missing column is refused.
+    ``has_sheets`` says that lab sheets will be joined.
     """
     key = next(filter(None, map(table.find, names)), None)
     if key is None and id:
@@ -151,7 +153,9 @@ def _read_lab_sheets(
 ) -> list[Table]:
     """Read the tables in one ``--join`` file, each with one column per trait and with any combined id added.
 
-    A workbook gives all its sheets except the main table, which is named ``main_source``.
+    A combined id is made of several columns, as in ``tray:well``. A workbook gives all its sheets except the main
+    table, which is named ``main_source``. ``encoded`` gives each text file's encoding, ``names`` are the headers that
+    an id column may have, and ``conditions`` are those of ``--where``.
     """
     if _is_workbook(source):
         sheets = list(read_sheets(Path(source)).values())
@@ -186,7 +190,11 @@ def as_source_list(join: Source | Sequence[Source] | None) -> list[Source]:
 
 
 def file_encodings(given: list[Any], encoding: str | None) -> dict[str, str | None]:
-    """Return the encoding of each text file among a command's ``given`` tables, by path, under ``--encoding``."""
+    """Return the encoding to use for each text file among a command's ``given`` tables, by path.
+
+    ``encoding`` is the value of ``--encoding``; without it the result is empty. It is refused if it is unknown, or if
+    no table is a text file.
+    """
     if encoding is None:
         return {}
     check_encoding(encoding)
@@ -203,7 +211,7 @@ def file_encodings(given: list[Any], encoding: str | None) -> dict[str, str | No
 
 
 def _filter_rows(table: Table, conditions: list[str]) -> Table:
-    """Return the rows that meet the ``--where`` conditions, and note how many they are."""
+    """Return the rows that meet the ``--where`` conditions, and add their number to the table's notes."""
     if not conditions:
         return table
     rows = rows_matching(table, "--where", conditions)
@@ -227,7 +235,8 @@ def _join_sheets(
             else f"Its columns are {first_few(table.facts)}."
         )
         raise InputError(
-            f"--join needs --id, as {table.source} has no column named 'id'. {hint}"
+            f"{table.source} has no column named 'id', so --join needs --id with the name of the id column, as in "
+            f"--id sample. {hint}"
             f"{two_column_advice(table, sheets[0])}"
         )
     keyed = [(sheet, column) for sheet in sheets if (column := find_key_column(table, sheet, names))]
@@ -238,6 +247,7 @@ def _join_sheets(
         ours = (any(sheet.find(name) == theirs for name in names) and table.find(theirs)) or key
         joins.append(Join(ours, filter_duplicate_ids(sheet, theirs, conditions), theirs))
         table, samples = join_sheet(table, *joins[-1])
+        # If the sheet shows that several ids are scans of one sample, the samples' names become the ids.
         if ours == key and table.ids is not None and len(set(samples)) < len(set(table.ids)):
             table = replace(table, ids=samples)
     return table, joins
@@ -340,7 +350,9 @@ class TableInput:
     def read(self, quiet: bool = False, lab_only: Sequence[str] = (), copy: bool = True) -> Table:
         """Read the table and log its notes, unless ``quiet``. The other arguments go to :func:`read_table`."""
         if self.table is None:
-            raise InputError("Name a table to read, or set data=simulated.")
+            raise InputError(
+                "Name a table to read, such as spectra.csv. Or add data=simulated to use simulated data."
+            )
         table = read_table(self.table, join=self.join, lab_only=lab_only, copy=copy, **self.flags)
         if not quiet:
             table.notes.extend(_unreviewed_disc_notes(table))
@@ -355,7 +367,7 @@ class TableInput:
 
     @property
     def flags(self) -> dict[str, Any]:
-        """The flags ``id``, ``sheet``, ``where`` and ``encoding``, in the form that a run's record stores."""
+        """The flags ``id``, ``sheet``, ``where`` and ``encoding``, as plain values to save with a run's settings."""
         where = normalise_conditions("--where", self.where) or None
         return {"id": self.id, "sheet": self.sheet, "where": where, "encoding": self.encoding}
 
@@ -367,7 +379,7 @@ def _unreviewed_disc_notes(table: Table) -> list[str]:
     unjudged = (table.facts["review"] == "unreviewed") & table.facts["has_heartwood"].isna()
     waiting = table.ids[unjudged.to_numpy(bool) & np.isnan(table.spectra).all(axis=1)]
     note = (
-        "Waiting for a review, and without spectra until you run hsinet review on this table: "
-        f"{len(waiting):,} of {len(table):,} discs ({first_few(waiting)})."
+        f"{len(waiting):,} of {len(table):,} discs ({first_few(waiting)}) have no spectra until you check their "
+        "masks. To do that, run hsinet review on this table."
     )
     return [note] if len(waiting) else []

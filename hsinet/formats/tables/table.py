@@ -37,9 +37,8 @@ class Table:
     joined: Mapping[str, Origin] = field(default_factory=dict)  # the columns that came from another file
     # By header, (rows,) the error message for each cell on which two rows or files conflict, or None.
     conflicts: Mapping[str, np.ndarray] = field(default_factory=dict)
-    screened: bool = (
-        False  # if true, codes such as -9999 are not refused here: the setting ``outliers`` decides
-    )
+    # If true, codes such as -9999 are not refused here: the setting ``outliers`` decides.
+    screened: bool = False
 
     @property
     def source(self) -> str:
@@ -87,7 +86,7 @@ class Table:
     def groups(self, name: str) -> np.ndarray:
         """Return a column of families or other groups as text, shape (rows,).
 
-        Empty cells, and codes for unknown such as ``0``, ``NA`` or ``unknown``, become None.
+        Empty cells, and codes for unknown such as ``0``, ``NA`` or ``unknown``, become None. A note reports the codes.
         """
         names = self._text_labels(name, NO_NAME)
         header = self.column(name)
@@ -109,7 +108,8 @@ class Table:
         labels = self._text_labels(name, NO_NAME)
         if count := np.count_nonzero(labels == "NA"):
             self.note(
-                f"In {self.column(name)!r}, NA is a name ({count} rows). If it means unknown, empty those cells."
+                f"In {self.column(name)!r}, NA is read as a name ({count} rows). If it means unknown, empty those "
+                "cells."
             )
         return labels
 
@@ -131,6 +131,7 @@ class Table:
         origin = self.joined.get(cells.name, self.origin)
 
         def where(row: int) -> str:
+            """Describe a cell for a message: its file, line, id and column."""
             return f"{origin.where(row)}{self.named(row)}: {cells.name!r}"
 
         values = to_numbers(cells, origin, where)
@@ -156,7 +157,7 @@ class Table:
         )
 
     def without_totals(self, totals: np.ndarray) -> "Table":
-        """Return the table without the rows of totals or means under the mask ``totals``, and note them."""
+        """Return the table without the rows of totals or means that the mask ``totals`` marks, and add a note."""
         if totals.any():
             first = self.origin.where(int(totals.argmax()))
             self.notes.append(f"Left out {totals.sum():,} rows of totals or means; the first is {first}.")
@@ -177,18 +178,18 @@ class Table:
         if gaps.any():
             cell = int(gaps.argmax())
             fault = "has no value"
-            cure = (
+            advice = (
                 f"{gaps.any(1).sum()} of {len(self)} rows have gaps, in {gaps.any(0).sum()} of "
                 f"{len(self.bands)} bands. Delete those rows or bands."
             )
         elif unusable := first_unusable(self.spectra, not self.screened):
             cell, fault = unusable
-            cure = "Delete the row or the band."
+            advice = "Delete the row or the band."
         else:
             return
         row, band = divmod(cell, len(self.bands))
         raise InputError(
-            f"{self.where(row)}: at band {self.bands.headers[band]} the spectrum {fault}. {cure}"
+            f"{self.where(row)}: at band {self.bands.headers[band]} the spectrum {fault}. {advice}"
         )
 
     def cells(self, name: str) -> pd.Series:
@@ -199,9 +200,13 @@ class Table:
         return self.facts[header]
 
     def _text_labels(self, name: str, missing: Collection[str]) -> np.ndarray:
-        """Return a column as text labels (rows,), with None for the ``missing`` words, and report similar names."""
+        """Return a column as text labels (rows,), with None for the ``missing`` words.
+
+        Similar names, such as ``F-07`` and ``F7``, get a note. Short names that differ only in case, such as ``Aa`` and
+        ``AA``, are refused.
+        """
         cells = self.cells(name)
-        names = to_labels(cells, missing, lambda twins: self.note(f"In {cells.name!r}, {twins}."))
+        names = to_labels(cells, missing, lambda changes: self.note(f"In {cells.name!r}, {changes}."))
         for first, second in find_similar_labels(names):
             if first.casefold() == second.casefold():
                 raise InputError(

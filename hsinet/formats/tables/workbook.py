@@ -32,12 +32,15 @@ def read_sheet(path: Path, name: str | None) -> Table:
     """Read one sheet of a workbook as a Table.
 
     It is the sheet ``name``, or else the only sheet with spectra, or else the only one with a column of numbers.
+    If several sheets qualify, the workbook is refused.
     """
     tables = read_sheets(path, name)
     found = {name: table for name, table in tables.items() if len(table.bands)}
     found = found or {name: table for name, table in tables.items() if _holds_data(table)} or tables
     if len(found) > 1:
-        raise InputError(f"{path} has data on the sheets {first_few(found)}. Choose one with --sheet.")
+        raise InputError(
+            f"{path} has data on the sheets {first_few(found)}. Choose one, as in --sheet {next(iter(found))!r}."
+        )
     ((chosen, table),) = found.items()
     others = [name for name in tables if name != chosen]
     if others:
@@ -55,6 +58,7 @@ def read_sheets(path: Path, name: str | None = None) -> dict[str, Table]:
             origin = Origin(f"{path} (sheet {title!r})", "row", np.arange(len(rows)) + 1)
             table = table_from_rows(rows, origin)
             is_total = np.isin(table.origin.places, totals) & (table.origin.unit == "row")
+            # Rows with a formula for a total or a mean are left out, unless most rows have one.
             tables[title] = table.without_totals(is_total) if is_total.mean() <= 0.5 else table
     if not tables:
         on_sheet = f" on the sheet {name!r}" if name else ""
@@ -72,9 +76,9 @@ def largest_sheet_as_text(path: Path) -> bytes:
 
 
 def _iter_sheets(path: Path, name: str | None) -> Iterator[tuple[str, list[list], list[int]]]:
-    """Yield the title, the cells and the numbers of the rows with a total's formula, for each sheet to be read.
+    """For each sheet to be read, yield its title, its cells, and which rows have a formula for a total or a mean.
 
-    That is the sheet ``name``, or every visible sheet if ``name`` is None.
+    The sheet ``name`` is read, or every visible sheet if ``name`` is None. A damaged or oversized file is refused.
     """
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
@@ -157,4 +161,5 @@ def _total_formula_rows(path: Path, archive: zipfile.ZipFile, title: str) -> lis
 def _holds_data(table: Table) -> bool:
     """Whether a sheet looks like data, and not like notes: it has several columns, and numbers in one of them."""
     numbers = (sum(map(is_number, cells.dropna().head(100))) for _, cells in table.facts.items())
+    # Over a tenth of a column's first 100 cells, and at least two, must be numbers.
     return table.facts.shape[1] > 1 and any(count > max(1, min(len(table), 100) // 10) for count in numbers)

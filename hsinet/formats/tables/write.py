@@ -23,6 +23,7 @@ _NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 
 def escape_formulas(texts: pd.Series) -> pd.Series:
     """Put an apostrophe before each text that a spreadsheet would run as a formula, such as ``=1+1``."""
+    # A quick test: no formula starts with a letter or a digit.
     if texts.str.slice(0, 1).dropna().drop_duplicates().str.fullmatch(r"\w?").all():
         return texts
     return texts.mask(texts.str.match(_FORMULA) & ~texts.str.fullmatch(_NUMBER), "'" + texts)
@@ -42,7 +43,10 @@ _EXCEL_MAX_COLUMNS = 16_384
 
 
 def check_suffix(path: Path | str) -> str:
-    """Return the suffix of an output table, or refuse one that ``write_table`` lacks. Call this before long work."""
+    """Return the suffix of an output table, or refuse a format that ``write_table`` cannot write.
+
+    Call this before long work, so that a wrong name is reported early.
+    """
     for suffix in SUFFIXES:
         if Path(path).name.lower().endswith(suffix):
             return suffix
@@ -74,15 +78,15 @@ def write_table(frame: pd.DataFrame, path: Path | str) -> None:
             "ends in .csv instead."
         )
     table = _to_arrow(frame, escape=suffix not in (".parquet", ".xlsx"))
-    with atomic_write(path) as draft:
+    with atomic_write(path) as temporary:
         if suffix == ".parquet":
             import pyarrow.parquet
 
-            pyarrow.parquet.write_table(table, draft, use_dictionary=False)
+            pyarrow.parquet.write_table(table, temporary, use_dictionary=False)
         elif suffix == ".xlsx":
-            _write_workbook(table, draft)
+            _write_workbook(table, temporary)
         else:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 _write_text(table, file, "," if ".csv" in suffix else "\t", suffix.endswith(".gz"))
 
 
@@ -113,9 +117,8 @@ def _to_arrow(frame: pd.DataFrame, escape: bool) -> pa.Table:
 def _write_text(table: pa.Table, file: BinaryIO, separator: str, compress: bool) -> None:
     """Write an Arrow table to ``file`` as delimited text, using several threads. ``compress`` adds gzip."""
 
-    def pack(
-        text: bytes,
-    ) -> bytes:  # gzip members can be concatenated, so each thread compresses its own rows
+    def encode_block(text: bytes) -> bytes:
+        """Compress a block of text if ``compress`` is true. Blocks of gzip can be concatenated into one file."""
         return gzip.compress(text, compresslevel=1, mtime=0) if compress else text
 
     def render(start: int) -> bytes:
@@ -126,9 +129,10 @@ def _write_text(table: pa.Table, file: BinaryIO, separator: str, compress: bool)
         except pa.ArrowInvalid:  # some text needs quotes
             sink = io.BytesIO()
             write(table.slice(start, rows), sink, "needed")
-        return pack(sink.getvalue())
+        return encode_block(sink.getvalue())
 
     def write(part: pa.Table, sink: io.BytesIO, quoting: str) -> None:
+        """Write the rows ``part`` to ``sink`` without a header, in Arrow's quoting style ``quoting``."""
         options = pyarrow.csv.WriteOptions(include_header=False, delimiter=separator, quoting_style=quoting)
         pyarrow.csv.write_csv(part, sink, options)
 
@@ -136,7 +140,7 @@ def _write_text(table: pa.Table, file: BinaryIO, separator: str, compress: bool)
     header = io.StringIO()
     csv.writer(header, delimiter=separator).writerow(table.column_names)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-        file.write(pack(header.getvalue().removesuffix("\r\n").encode() + b"\n"))
+        file.write(encode_block(header.getvalue().removesuffix("\r\n").encode() + b"\n"))
         file.writelines(threads.map(render, range(0, len(table), rows)))
 
 
