@@ -67,5 +67,5 @@ def test_a_setting_that_one_fit_ignores_is_refused(setting, cure):
 
 @pytest.mark.parametrize(("estimator", "y"), [(SpectralClassifier, Y > 0), (SpectralRegressor, Y)])
 def test_a_diverged_network_is_refused(estimator, y):
-    with pytest.raises(InputError, match=r"Training mlp diverged: .* Lower model\.lr\."):
+    with pytest.raises(InputError, match=r"Training mlp diverged: .* Lower model\.lr, as in"):
         estimator("mlp", ["model.lr=1e30", "trainer.max_epochs=3"]).fit(X, y)

@@ -1,1 +1,1 @@
-"""Networks, and the models that contain some, in plain torch and over the member axis."""
+"""Networks, and models that contain networks, in plain torch. A tensor's first axis runs over many fits."""

@@ -98,7 +98,10 @@ class Conv1DModel(NetworkModel):
         self.channels = widths("model.channels", channels)
         self.hidden = widths("model.hidden", hidden)
         if not self.channels:
-            raise InputError("model.channels needs at least one width. Without convolutions, use model=mlp.")
+            raise InputError(
+                "model.channels needs at least one width, as in model.channels=[8,8]. "
+                "For a network without convolutions, use model=mlp."
+            )
         self.kernel_size = check_integer("model.kernel_size", kernel_size)
         self.stride = check_integer("model.stride", stride)
         self.pool = check_integer("model.pool", pool)
@@ -110,8 +113,9 @@ class Conv1DModel(NetworkModel):
 
     @property
     def evenly_scaled(self) -> bool:
-        """Whether the last layer's inputs have a fixed norm, which allows a high learning rate. ``linear_path`` does
-        so.
+        """Whether the last layer's inputs have a fixed norm, which allows a high learning rate.
+
+        They do with ``linear_path``, which appends the spectrum to the features and scales both.
         """
         return self.linear_path
 
@@ -163,6 +167,7 @@ class ConvBody:
         features = convolve(weights, x, activations)
         if not self.linear_path:
             return features
+        # Append the spectrum. Both parts are scaled so that their norms do not grow with their widths.
         return torch.cat([part * (INPUT_NORM / part.shape[-1] ** 0.5) for part in (features, x)], -1)
 
     def by_products(self, weights: Weights, x: Tensor, activations: Sequence[str]) -> Tensor:

@@ -90,14 +90,15 @@ class AutoModel(OneByOneModel):
         return bool(use["model.effort"] == "high")
 
     def bind(self, task: Task) -> None:
-        """Set the model up for the task, and list the views that its bands allow."""
+        """Set the model up for the task's bands, and list the possible views (pretreatments and wavelength ranges)."""
         super().bind(task)
         self.views = Views(self.preprocess.tissues, self.preprocess.stretches)
         self.further = HighEffort(task, self.preprocess, self.landmarks) if self.effort == "high" else None
 
     def subsample_member(self, samples: Samples, member: Member) -> Member:
-        """Return the member with a random sample of its training rows, if it has very many. Rare classes keep
-        enough.
+        """Return the fit (member) with a random sample of its training rows, if it has very many.
+
+        Each class keeps at least ``_MIN_ROWS_PER_CLASS`` rows, or all its rows if it has fewer.
         """
         if member.train.sum() <= TALL_ROWS:
             return member
@@ -111,7 +112,11 @@ class AutoModel(OneByOneModel):
         return replace(member, train=kept)
 
     def learn(self, train: TrainingSet) -> State:
-        """Fit the most promising views, weight them by their held-out errors, and return the tensors of the blend."""
+        """Fit the most promising views, weight them by their held-out errors, and return the tensors of the blend.
+
+        A view is a ridge regression on one pretreatment and wavelength range. ``further`` adds the models of
+        ``effort=high``.
+        """
         is_finalist = self._screen_views(train)
         numbers = is_finalist.any(1).nonzero()[:, 0]
         fitted = self._fit_views(train, numbers.tolist())
@@ -127,6 +132,7 @@ class AutoModel(OneByOneModel):
         leeway = deviation_limit(residuals, shares)
         layout = [(len(fit.mean), len(fit.weights)) for fit in kept]
         state = {
+            # The training spectra that a kernel compares new spectra with.
             "support": self.views.condense(train.x[train.support(self.landmarks)]),
             "numbers": numbers[used],
             "layout": numbers.new_tensor(layout),  # each view's number of rows in "scaling" and "weights"
@@ -134,7 +140,7 @@ class AutoModel(OneByOneModel):
             "weights": torch.cat([fit.weights for fit in kept]),
             "offsets": torch.stack([fit.offset for fit in kept]) + train.y.mean(0),
             "shares": shares,
-            "leeway": leeway,
+            "leeway": leeway,  # how far a prediction may lie from the median before it is clipped
         }
         if self.further or self.task.classes:
             held_out = train.y - robust_blend(residuals, shares, leeway)
@@ -146,7 +152,11 @@ class AutoModel(OneByOneModel):
         return state
 
     def answer(self, state: State, x: Tensor) -> Tensor:
-        """Predict values or class probabilities (rows, outputs) from preprocessed spectra, by blending the views."""
+        """Predict values or class probabilities (rows, outputs) from preprocessed spectra, by blending the views.
+
+        A view is a ridge regression on one pretreatment and wavelength range. A curved view uses a Matérn kernel
+        between ``x`` and stored training spectra (the support). ``state`` has the tensors from :meth:`learn`.
+        """
         count = int(state["layout"][:, 0].count_nonzero())  # the remaining entries are padding
         numbers = state["numbers"][:count].tolist()
         feature_counts, weight_counts = state["layout"][:count].T.tolist()
@@ -173,14 +183,14 @@ class AutoModel(OneByOneModel):
         return self.further.answer(state, x, predicted) if self.further else predicted
 
     def parts(self, state: State, column: int) -> dict[str, float]:
-        """Return the description and the weight of each view or network in the blend for one output."""
+        """Return the description and the weight of each ridge regression (view) or network in one output's blend."""
         pairs = zip(state["numbers"].tolist(), state["shares"][:, column].tolist(), strict=True)
         views = {str(self.views.all[number]): share for number, share in pairs if share}
         return self.further.parts(state, views) if self.further else views
 
     def member_bytes(self, samples: Samples) -> int:
-        """Estimate the bytes of memory that one member's fitted tensors need."""
-        support = min(len(samples.x), 2 * self.landmarks)
+        """Estimate the bytes of memory that one fit's tensors need."""
+        support = min(len(samples.x), 2 * self.landmarks)  # the training spectra that are stored for kernels
         bands = sum(self.views.lengths)
         view_bytes = 16 * (support * bands + len(self.views.all) * (support + bands) * samples.task.outputs)
         return (
@@ -190,7 +200,7 @@ class AutoModel(OneByOneModel):
         )
 
     def row_floats(self) -> int:
-        """Estimate how many numbers predicting holds in memory for each member and row."""
+        """Estimate how many numbers are in memory during prediction, for each fit (member) and row."""
         # Members predict one at a time, so they share this memory.
         shared = 4 * self.landmarks + 4 * len(self.views.all) * self.task.outputs
         shared += self.further.networks.row_floats() if self.further else 0
@@ -199,7 +209,8 @@ class AutoModel(OneByOneModel):
     def _screen_views(self, train: TrainingSet) -> Tensor:
         """Try all views on a sample of the rows, and return a mask (views, outputs) of the best for each output.
 
-        Only those are then fitted on all rows. On a small table the screening is skipped, and all views are kept.
+        A view is a ridge regression on one pretreatment and wavelength range. Only the best views are later fitted on
+        all rows. On a small table the screening is skipped, and all views are kept.
         """
         views = self.views.all
         device = train.x.device
@@ -209,10 +220,11 @@ class AutoModel(OneByOneModel):
             return is_finalist
         fitted = self._fit_views(train.sample(self.screen_rows), range(len(views)))
         errors = squared_errors(torch.stack([fit.residuals for fit in fitted]), bool(self.task.classes))
-        if views[-1].treatment == FINE:  # this view is slow on many rows, so it is kept only if it is best
+        if views[-1].treatment == FINE:  # all bands, not averaged: slow, so kept only if it is best
             errors[-1].masked_fill_(errors[-1] > errors[:-1].amin(0), torch.inf)
         curved = torch.tensor([view.curved for view in views], device=device)[:, None]
-        # Curved kernels gain more from further rows than linear ones. So each kind gets half of the places.
+        # Curved (Matérn) kernels improve more with more rows than linear ones. So half of the kept views are of
+        # each kind.
         is_finalist.fill_(False)
         outputs = torch.arange(is_finalist.shape[1], device=device)
         for kind in (curved, ~curved):
@@ -221,7 +233,10 @@ class AutoModel(OneByOneModel):
         return is_finalist
 
     def _fit_views(self, train: TrainingSet, view_numbers: Iterable[int]) -> list[ViewFit]:
-        """Fit the views with these numbers, and return their fits in that order, with their held-out residuals."""
+        """Fit the views with these numbers, and return their fits in that order, with their held-out residuals.
+
+        A view is a ridge regression on one pretreatment and wavelength range.
+        """
         groups = as_tensor(train.groups, train.x.device)
         support = train.support(self.landmarks)
         rows = Rows(train.y - train.y.mean(0), groups, train.sizes, support, bool(self.task.classes))
@@ -238,7 +253,7 @@ class AutoModel(OneByOneModel):
         return [fitted[number] for number in numbers]
 
     def _group_by_treatment(self, numbers: Iterable[int]) -> dict[Treatment, list[int]]:
-        """Group view numbers by the views' pretreatment, so that each pretreatment is computed only once."""
+        """Group the numbers of views (candidate regressions) by their pretreatment, so that each is computed once."""
         treatments: dict[Treatment, list[int]] = {}
         for number in numbers:
             treatments.setdefault(self.views.all[number].treatment, []).append(number)
@@ -248,10 +263,11 @@ class AutoModel(OneByOneModel):
 class HighEffort:
     """The extra work of ``effort=high``: it stacks the ordinary views, the learnt views and a blend of networks.
 
-    Each of the three kinds is first blended by itself, so that a kind with many models does not dominate when there
-    are few groups. Classes are stacked as probabilities. Unless the stack is significantly better on the inner
-    folds, the ordinary views predict alone. The tensors are stored with those of :class:`AutoModel`, whose
-    ``support`` they share.
+    A view is a ridge regression on one pretreatment, and a learnt view also learns its distance metric. To stack is to
+    take a weighted mean, with weights fitted to held-out predictions. Each of the three kinds is first blended by
+    itself, so that a kind with many models does not dominate when there are few groups. Classes are stacked as
+    probabilities. Unless the stack is significantly better on the inner folds, the ordinary views predict alone. The
+    tensors are stored with those of :class:`AutoModel`, whose ``support`` they share.
     """
 
     def __init__(self, task: Task, preprocess: Preprocess, landmarks: int) -> None:
@@ -262,9 +278,11 @@ class HighEffort:
         self.views = self.networks.views
 
     def learn(self, train: TrainingSet, by_views: Tensor) -> State:
-        """Fit the learnt views, the networks and the stacking weights, and return their tensors.
+        """Fit the extra models of ``effort=high`` and the weights of their mean (the stack), and return their tensors.
 
-        ``by_views`` (rows, outputs) are the held-out predictions of the ordinary views' blend.
+        The extra models are networks, and ridge regressions with a learnt metric. ``by_views`` (rows, outputs) are the
+        held-out predictions of the ordinary ridge blend. That blend gets all the weight unless the stack is
+        significantly better.
         """
         learnt, by_learnt = self._learn_views(train)
         networks, by_networks = self.networks.learn_held_out(train)
@@ -274,9 +292,10 @@ class HighEffort:
         return _add_prefix("stack", stack) | _add_prefix("learnt", learnt) | _add_prefix("networks", networks)
 
     def answer(self, state: State, x: Tensor, by_views: Tensor) -> Tensor:
-        """Return the stacked predictions for preprocessed spectra ``x``, given the ordinary views' predictions.
+        """Predict from preprocessed spectra ``x`` with the stack: a weighted mean of three blends of models.
 
-        A blend without any weight in the stack is not computed.
+        The blends are the ordinary ridge regressions (whose predictions are ``by_views``), those with a learnt metric,
+        and the networks. A blend with zero weight is not computed.
         """
         stack = _select_prefix("stack", state)
         blends = (
@@ -287,9 +306,9 @@ class HighEffort:
         return _apply_stack([blends[number]() for number in _used_parts(stack)], stack)
 
     def parts(self, state: State, views: dict[str, float]) -> dict[str, float]:
-        """Return the description and overall weight of every model in the stack that has any weight.
+        """Return the description and overall weight of every model that has any weight in the final prediction.
 
-        ``views`` holds the weights of the ordinary views within their own blend.
+        ``views`` holds the weights of the ordinary ridge regressions (views) within their own blend.
         """
         learnt = dict(zip(map(str, LEARNT), state["learnt_shares"].tolist(), strict=True))
         networks = self.networks.parts(_select_prefix("networks", state), 0)
@@ -303,17 +322,23 @@ class HighEffort:
         return weights
 
     def fit_bytes(self, samples: Samples) -> int:
-        """Estimate the bytes of memory that the networks and learnt views of one fit need."""
+        """Estimate the bytes of memory for one fit's networks and its ridge regressions with a learnt metric."""
         axes = sum(view.components for view in LEARNT) * sum(self.views.lengths)
         return self.networks.member_bytes(samples) + 16 * axes
 
     def _learn_views(self, train: TrainingSet) -> tuple[State, Tensor]:
-        """Fit and stack all learnt views. Return their tensors, and their stacked held-out predictions."""
+        """Fit all learnt views (ridge regressions with a learnt metric), and the weights of their mean.
+
+        Return their tensors, and that weighted mean of their held-out predictions.
+        """
         condensed = self.views.condense(train.x)
         support = train.support(self.landmarks)
 
         def fit(view: LearntView) -> tuple[State, Tensor]:
-            """Fit one learnt view. Return its tensors and its held-out predictions, calibrated if they are classes."""
+            """Fit one ridge regression with a learnt metric, and return its tensors and its held-out predictions.
+
+            For classes, the predictions are calibrated probabilities.
+            """
             x = self.views.treated(condensed, view.treatment)
             landmarks = x[support] if len(support) < len(x) else None
             problem = LearntProblem(view, x, train.y, train.groups, landmarks, self.landmarks, train.seed)
@@ -331,7 +356,10 @@ class HighEffort:
         return state | {"rows": support.new_tensor(len(support))}, held_out
 
     def _predict_by_learnt_views(self, state: State, x: Tensor, support: Tensor) -> Tensor:
-        """Return the learnt views' stacked predictions (rows, outputs) for preprocessed spectra ``x``."""
+        """Return the weighted mean prediction (rows, outputs) of the ridge regressions with a learnt metric.
+
+        ``x`` are preprocessed spectra. ``support`` are the stored training spectra that a kernel compares them with.
+        """
         rows = int(state["rows"])  # the remaining support rows are padding
         condensed = self.views.condense(x)
         support = support[:rows]
@@ -351,10 +379,11 @@ class HighEffort:
 
 
 def _fit_stack(held_out: Sequence[Tensor], train: TrainingSet, classes: bool) -> tuple[State, Tensor]:
-    """Fit stacking weights to several models' held-out predictions, each (rows, outputs).
+    """Fit a stack: the weights of a mean of several models, from their held-out predictions, each (rows, outputs).
 
     Returns:
-        The stack's tensors ``shares`` and ``leeway``, and its blend of the held-out predictions.
+        The tensors ``shares`` (the weights) and ``leeway`` (how far a prediction may lie from the median before it
+        is clipped); and the weighted mean of the held-out predictions.
     """
     predictions = torch.stack(list(held_out))
     shares = stacking_weights(train.y - predictions, int(train.groups.max()) + 1)
@@ -366,12 +395,15 @@ def _fit_stack(held_out: Sequence[Tensor], train: TrainingSet, classes: bool) ->
 
 
 def _used_parts(stack: State) -> list[int]:
-    """Return the numbers of the models that have a weight above zero in a stack."""
+    """Return the numbers of the models that have a weight above zero in a stack (a weighted mean of models)."""
     return stack["shares"].nonzero()[:, 0].tolist()
 
 
 def _apply_stack(predictions: Sequence[Tensor], stack: State) -> Tensor:
-    """Blend the predictions of those models that have a weight in the stack, given in the stack's order."""
+    """Return the weighted mean of several models' predictions, each clipped to within ``leeway`` of their median.
+
+    ``stack`` has the weights. ``predictions`` has one entry for each model whose weight is above zero, in order.
+    """
     return robust_blend(
         torch.stack(list(predictions)), stack["shares"][_used_parts(stack), None], stack["leeway"]
     )

@@ -1,4 +1,4 @@
-"""Loss functions that give one value for each network of a pack: the built-in losses, and a user's own."""
+"""Loss functions, built in or a user's own, that give one value for each of the networks that train together."""
 
 import copy
 from collections.abc import Callable
@@ -30,12 +30,14 @@ def check_loss(loss: str | PlainLoss | None) -> str | PlainLoss | None:
     Otherwise raise ``InputError``.
     """
     if isinstance(loss, nn.Module) and any(weight.requires_grad for weight in loss.parameters()):
-        raise InputError("model.loss has parameters, which would not be trained. Put them in your module.")
+        raise InputError(
+            "model.loss has parameters, which would not be trained. Put them in your network (model.module)."
+        )
     return loss if callable(loss) else check_choice("model.loss", loss, (None, *LOSSES))
 
 
 def make_loss(loss: str | PlainLoss | None, outputs: int, classes: bool, weighted: bool) -> Loss:
-    """Return the loss function for a pack of networks, from the setting ``model.loss``.
+    """Return the function that computes each network's loss, from the setting ``model.loss``.
 
     Args:
         loss: A name, a loss in torch's usual form, or None for the default: cross-entropy or mean squared error.
@@ -53,7 +55,7 @@ def make_loss(loss: str | PlainLoss | None, outputs: int, classes: bool, weighte
     name = loss or ("cross_entropy" if classes else "mse")
     if classes != (name == "cross_entropy"):
         raise InputError(
-            f"model.loss={name} is not for {'classes' if classes else 'numbers'}, which this target holds. "
+            f"model.loss={name} is not for {'classes' if classes else 'numbers'}, which this target contains. "
             "Leave model.loss out to get the default loss."
         )
     return _cross_entropy if classes else MeanLoss(_ELEMENTWISE_LOSSES[name])
@@ -75,13 +77,14 @@ def _cross_entropy(output: Tensor, target: Tensor, share: Tensor) -> Tensor:
 
     All arguments are (networks, batch, classes). ``share`` is each entry's weight, and sums to 1 over a batch.
     """
+    # ``share`` divides a row's weight among its classes, so the number of classes is multiplied back in.
     return (output.log_softmax(-1) * (target * share * -output.shape[-1])).sum((1, 2))
 
 
 class OwnLoss:
-    """Adapts a user's loss in torch's usual form, ``loss(output, target)``, to a pack of networks.
+    """Adapts a user's loss in torch's usual form, ``loss(output, target)``, to many networks that train together.
 
-    A loss that returns a value for each row or entry is called once for the whole pack. A loss that returns a single
+    A loss that returns a value for each row or entry is called once for all networks. A loss that returns a single
     number may compare rows, as a correlation does, and so is called on each network's batch separately.
     """
 
@@ -114,7 +117,7 @@ class OwnLoss:
             )
 
     def __call__(self, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
-        """Return each network's loss (networks,). Entries whose ``share`` is zero are missing, and do not count."""
+        """Return each network's loss (networks,). Entries whose ``share`` is zero are missing, and are left out."""
         known = share > 0
         if self.separable:
             values = self._call_loss(output.flatten(0, 1), target.flatten(0, 1)).view(*share.shape[:2], -1)

@@ -67,7 +67,7 @@ class MLPBlendModel(OneByOneModel):
         IdleRule(
             "trainer.max_epochs",
             lambda use: True,
-            "with model=mlp_blend. Set model.steps instead.",
+            "with model=mlp_blend. Set model.steps instead, as in model.steps=2000.",
             unless="trainer.max_epochs=null",
         ),
         IdleRule(
@@ -95,7 +95,7 @@ class MLPBlendModel(OneByOneModel):
         return True
 
     def bind(self, task: Task) -> None:
-        """Set the model up for the task, and list the candidate views that its bands allow."""
+        """Set the model up for the task's bands, and list the candidate views (pretreatments and wavelength ranges)."""
         super().bind(task)
         self.views = Views(self.preprocess.tissues, self.preprocess.stretches)
         usable = {view.treatment for view in self.views.all}
@@ -117,7 +117,8 @@ class MLPBlendModel(OneByOneModel):
     def learn_held_out(self, train: TrainingSet) -> BlendFit:
         """Train and blend the networks. Return their tensors and the blend's predictions on the inner folds.
 
-        The predictions let ``model=auto`` weigh this blend against others.
+        Each network reads one view (a pretreatment and wavelength range). The predictions let ``model=auto`` weigh
+        this blend against others.
         """
         classes = bool(self.task.classes)
         mean = train.y.mean(0)
@@ -137,7 +138,7 @@ class MLPBlendModel(OneByOneModel):
             "axes": torch.stack([_pad_rows(view.axes, longest) for view in inputs]),
             "scaling": torch.stack([mean, variance.sqrt()]),
             "shares": shares.unflatten(0, outputs.shape[:2]),
-            "leeway": leeway,
+            "leeway": leeway,  # how far a prediction may lie from the median before it is clipped
             **weights,
         }
         if not classes:
@@ -146,7 +147,11 @@ class MLPBlendModel(OneByOneModel):
         return BlendFit(state, calibrated_probabilities(scores, state["calibration"]))
 
     def answer(self, state: State, x: Tensor) -> Tensor:
-        """Predict values or class probabilities (rows, outputs) from preprocessed spectra, by blending the networks."""
+        """Predict values or class probabilities (rows, outputs) from preprocessed spectra, by blending the networks.
+
+        ``state`` has the fitted tensors. Each network reads the PCA scores of one view (a pretreatment and
+        wavelength range).
+        """
         count, folds = state["sizes"].tolist()
         views = [self.candidates[number] for number in state["numbers"][:count].tolist()]
         condensed = self.views.condense(x)
@@ -173,24 +178,25 @@ class MLPBlendModel(OneByOneModel):
         return weights
 
     def member_bytes(self, samples: Samples) -> int:
-        """Estimate the bytes of memory that one member's principal axes and network weights need."""
+        """Estimate the bytes of memory that one fit's principal axes and network weights need."""
         network_weights = sum(map(math.prod, pairwise(self.networks.body.widths)))
         return (
             8 * len(self.candidates) * (sum(self.views.lengths) * self.networks.width + 5 * network_weights)
         )
 
     def row_floats(self) -> int:
-        """Estimate how many numbers predicting holds in memory for each member and row."""
+        """Estimate how many numbers are in memory during prediction, for each fit (member) and row."""
         shared = 5 * len(self.candidates) * self.networks.body.floats  # members predict one at a time
         return super().row_floats() + shared // len(self.members)
 
     def _choose_views(self, train: TrainingSet, y: Tensor) -> tuple[list[int], list[ViewInputs]]:
-        """Choose the views that get networks. Return their numbers among the candidates, and their inputs.
+        """Choose the views (pretreatments and wavelength ranges) that get networks.
 
-        They are all views of the whole spectrum, and the ``ranges`` partial views on which ridge regression does
-        best.
+        These are all views of the whole spectrum, and the ``ranges`` partial views on which a quick ridge regression
+        (the pilot) has the lowest error. Return their numbers among the candidates, and their inputs.
         """
         treated = self.views.apply_treatments(train.x, (view.treatment for view in self.candidates))
+        # start and stop are fractions of the spectrum, so a difference of 1 is the whole spectrum.
         views = [view for view in self.candidates if self.ranges or view.stop - view.start == 1]
 
         def fit_inputs(view: View) -> ViewInputs:
@@ -206,13 +212,11 @@ class MLPBlendModel(OneByOneModel):
 
 
 class ViewInputs(NamedTuple):
-    """The inputs of one view's networks: its whitened principal components, with a ridge regression's result on
-    them.
-    """
+    """The networks' inputs for one view (a pretreatment and wavelength range): its whitened principal components."""
 
     mean: Tensor  # (columns,)
     axes: Tensor  # (columns, width), including the columns' scaling and the whitening
-    pilot: Pilot
+    pilot: Pilot  # the result of a quick ridge regression on the components
     columns: Tensor  # (rows, columns) the training spectra in this view
 
     def scores(self) -> Tensor:
@@ -221,9 +225,10 @@ class ViewInputs(NamedTuple):
 
 
 def fit_view_inputs(columns: Tensor, y: Tensor, train: TrainingSet, networks: ViewNetworks) -> ViewInputs:
-    """Fit the whitened PCA of one view's training spectra ``columns``, and a pilot ridge regression on its scores.
+    """Fit a whitened PCA to the training spectra ``columns``, and a quick ridge regression (pilot) to its scores.
 
-    Both use only a sample of the rows if there are many.
+    ``columns`` are one view: one pretreatment and wavelength range. Both fits use only a sample of the rows if
+    there are many.
     """
     rows = train.random_rows(PILOT_ROWS)
     index = as_tensor(rows, y.device)
@@ -240,9 +245,9 @@ def fit_view_inputs(columns: Tensor, y: Tensor, train: TrainingSet, networks: Vi
 class ViewNetworks:
     """The shapes and settings of the blend's MLPs, one for each view and inner fold. Weights are passed in.
 
-    For numeric targets each view also gets a ridge regression, because gradient descent is slow to learn a trait
-    that is linear in components of low variance. The first axis of the outputs runs over these *kinds*: MLP, then
-    ridge.
+    A view is a pretreatment and wavelength range. For numeric targets each view also gets a ridge regression, because
+    gradient descent is slow to learn a trait that is linear in components of low variance. The first axis of the
+    outputs runs over these *kinds*: MLP, then ridge.
     """
 
     def __init__(self, width: int, hidden: Sequence[int], steps: int, classes: bool) -> None:
@@ -254,6 +259,9 @@ class ViewNetworks:
 
     def train(self, train: TrainingSet, y: Tensor, inputs: Sequence[ViewInputs]) -> tuple[State, Tensor]:
         """Train one MLP for each view and inner fold and, for numeric targets, one ridge regression for each view.
+
+        A view is a pretreatment and wavelength range. Its pilot, a quick ridge regression, sets the MLPs' noise
+        and weight decay.
 
         Returns:
             Their weights by name, and each row's held-out outputs (kinds, views, rows, outputs).
@@ -276,7 +284,8 @@ class ViewNetworks:
     def predict(self, state: State, scores: Tensor, folds: int) -> Tensor:
         """Predict (kinds, views, rows, outputs) from each view's scores (views, rows, width).
 
-        A view's MLP output is the mean over the networks of its inner folds.
+        A view is a pretreatment and wavelength range. The kinds are the MLP and, for numeric targets, ridge
+        regression. A view's MLP output is the mean over the networks of its inner folds.
         """
         outputs = [self._fold_outputs(state, scores.float(), fold).to(scores.dtype) for fold in range(folds)]
         ridge_outputs = [] if self.classes else [scores @ state["ridge"][: len(scores)].to(scores.dtype)]
@@ -293,7 +302,9 @@ class ViewNetworks:
 
 
 def _fit_ridge(scores: Tensor, y: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
-    """Fit a ridge regression to one view's scores, with the penalty that is best on the inner folds for each output.
+    """Fit a ridge regression to PCA scores, with the penalty that is best on the inner folds for each output.
+
+    The rows are sorted by inner fold, and ``sizes`` gives each fold's number of rows.
 
     Returns:
         The weights (width, outputs), and the held-out predictions (rows, outputs).

@@ -4,7 +4,7 @@ A network is a *body* (all layers but the last) and a *head* (the last layer and
 settings. Weights are passed in as arguments, with a first axis that runs over the networks that train together.
 
 A random number is a hash of a network's key and of its position in training. No generator is needed, so a CUDA graph
-can draw the numbers, and they are the same in any pack and on any device.
+can draw the numbers, and they are the same on any device, whichever other networks train in the same call.
 """
 
 import math
@@ -51,7 +51,7 @@ PATIENCE = 30  # epochs without improvement, for ``patience=auto`` when ``traine
 CLASS_MIXUP = 0.5  # for classes, ``mixup=auto`` moves a row at most this fraction of the way to another
 #: ``ridge_blend=auto`` blends up to this many training rows. With more, a network does well alone.
 RIDGE_BLEND_ROWS = 300
-MAX_TRIALS = 4  # the largest number of recipes that ``model.tune`` tries for one member
+MAX_TRIALS = 4  # the most combinations of training settings that ``model.tune`` tries for one fit
 #: The networks' default preprocessing: the first derivatives of the spectrum and of its SNV, side by side.
 TWO_VIEWS = {"scatter": "both", "derivative": 1, "window": 0.03, "max_bands": 256}
 CPU_STEP_BYTES = 24 * 2**20  # a training step that touches more memory no longer fits a CPU's cache
@@ -102,14 +102,14 @@ class SavedStart(Protocol):
         """Replace the model's random initial weights with the saved ones."""
 
     def inherit_ridge(self, model: "NetworkModel", pack: Pack) -> None:
-        """Copy the saved model's ``ridge_*`` buffers to the model, if it has any for these targets."""
+        """Copy to ``model`` any ridge regression that the saved networks were blended with for these targets."""
 
 
 class NetworkModel(TorchModel):
     """The base class of neural networks. A subclass implements :meth:`make_body`.
 
-    Each member is the average of ``ensemble`` networks, which differ in their seed and in their validation fold.
-    :class:`hsinet.models.network.Network` describes the arguments.
+    Each member (one fit, such as one fold's) is the average of ``ensemble`` networks, which differ in their seed and
+    in their validation fold. :class:`hsinet.models.network.Network` describes the arguments.
     """
 
     iterative = True
@@ -132,7 +132,8 @@ class NetworkModel(TorchModel):
         IdleRule(
             "model.lr model.weight_decay",
             lambda use: use[use.key.replace("model.", "model.optimizer.")] is not None,
-            "when the same setting is given under model.optimizer. Change it there.",
+            "when the same setting is given under model.optimizer. "
+            "Change it there, as in ++model.optimizer.lr=0.001.",
         ),
         IdleRule(
             "model.tune",
@@ -151,7 +152,7 @@ class NetworkModel(TorchModel):
         IdleRule(
             "model.ridge_blend",
             lambda use: bool(use.tasks) and all(samples.task.classes for samples in use.tasks),
-            "on classes.",
+            "when the target holds classes.",
             unless="model.ridge_blend=false",
         ),
     )
@@ -185,7 +186,7 @@ class NetworkModel(TorchModel):
         if init_from is None and freeze:
             raise InputError(
                 "model.freeze keeps layers of a saved network fixed, but no saved network is given. "
-                "Add model.init_from=RUN."
+                "Add model.init_from with the run folder of that network, as in model.init_from=runs/first."
             )
         if not isinstance(init_from, Path | str | None):
             raise InputError(f"model.init_from must be the path of a run folder, not {init_from!r}.")
@@ -198,7 +199,7 @@ class NetworkModel(TorchModel):
         self.optimizer = (
             optimizer if callable(optimizer) else check_choice("model.optimizer", optimizer, OPTIMIZER_NAMES)
         )
-        if callable(optimizer):  # only optimisers that are given by name can differ within a pack
+        if callable(optimizer):  # only optimisers that are given by name can differ between fits
             vars(self)["per_member"] = tuple(name for name in self.per_member if name != "optimizer")
         optimizer_arguments = getattr(optimizer, "keywords", {})
         self.lr = number_or_auto("model.lr", optimizer_arguments.get("lr", lr))
@@ -212,8 +213,8 @@ class NetworkModel(TorchModel):
         self.class_weight = check_choice("model.class_weight", class_weight, (None, "balanced"))
         if head and loss is not None:
             raise InputError(
-                "model.loss has no effect when model.head is set, because the head has its own loss. "
-                "Set model.head.loss instead."
+                "model.loss has no effect when model.head is set, because that last layer has its own loss. "
+                "Set model.head.loss instead, as in model.head.loss=squared."
             )
         self.given_head = head
         # vars() keeps torch from registering the loss as a submodule, whose buffers would be saved with the model.
@@ -228,7 +229,10 @@ class NetworkModel(TorchModel):
         self.tune = check_choice("model.tune", tune, (True, False))
         self.ridge_blend = check_choice("model.ridge_blend", ridge_blend, (True, False, "auto"))
         if not (augment is None or isinstance(augment, Augment) or callable(augment)):
-            raise InputError("augment needs a _target_ that names your function or class. See augment=noise.")
+            raise InputError(
+                "augment must name your function or class, as in augment._target_=my_code.my_function. "
+                "For a built-in augmentation, use augment=noise."
+            )
         default_augment = Augment() if callable(augment) else Augment(noise="auto", mixup="auto")
         self.augment = augment if isinstance(augment, Augment) else default_augment
         vars(self)["own_change"] = augment if callable(augment) else None  # not a submodule either
@@ -236,14 +240,15 @@ class NetworkModel(TorchModel):
 
     @classmethod
     def uses_inner_folds(cls, use: ConfigContext) -> bool:
-        """Return whether the settings need inner folds: for early stopping, tuning, ``auto`` values or a ridge
-        blend.
+        """Return whether the settings in ``use`` need inner cross-validation.
+
+        It is needed for early stopping, tuning, an ``auto`` weight decay or noise, or a blend with a ridge regression.
         """
         patience = use["model.patience"]
         stops_early = use["trainer.max_epochs"] is not None if patience == "auto" else patience is not None
-        has_pilot = "auto" in (use["model.weight_decay"], use["model.augment.noise"])
+        needs_quick_ridge = "auto" in (use["model.weight_decay"], use["model.augment.noise"])
         tries_rates = use["model.tune"] and use["model.lr"] == "auto"
-        return bool(stops_early or has_pilot or tries_rates or use["model.ridge_blend"])
+        return bool(stops_early or needs_quick_ridge or tries_rates or use["model.ridge_blend"])
 
     def make_body(self, bands: int) -> Body:
         """Return the network's layers, except the last, for inputs of ``bands`` columns."""
@@ -263,11 +268,12 @@ class NetworkModel(TorchModel):
         return self.on_components
 
     def bind(self, task: Task) -> None:
-        """Set the model up for the task: resolve the settings that depend on it, and make the body and the head."""
+        """Set the model up for the task (the bands and targets): resolve the settings for it, and make the layers."""
         super().bind(task)
         if self.given_head and task.classes:
             raise InputError(
-                f"A rank head needs a numeric target, but {task.targets[0]!r} holds classes. Use model=mlp."
+                f"model.head (the rank head, which learns the order of the rows) needs a numeric target, "
+                f"but {task.targets[0]!r} holds classes. Use model=mlp."
             )
         self.balanced = bool(task.classes and self.class_weight)
         self.mixup = CLASS_MIXUP * bool(task.classes) if self.augment.mixup == "auto" else self.augment.mixup
@@ -279,12 +285,12 @@ class NetworkModel(TorchModel):
         self.head = self.make_head(loss)
 
     def blends_with_ridge(self, rows: int) -> bool:
-        """Return whether a member with this many training rows averages its networks with a ridge regression."""
+        """Return whether a fit with this many training rows averages its networks with a ridge regression."""
         if self.task.classes:
             return False
         if self.ridge_blend != "auto":
             return bool(self.ridge_blend)
-        # Ridge regression estimates the mean. Another loss, such as a quantile loss, asks for something else.
+        # Ridge regression estimates the mean. Another loss, such as a quantile loss, does not.
         is_least_squares = vars(self)["given_loss"] in (None, "mse") and not self.given_head
         return rows <= RIDGE_BLEND_ROWS and is_least_squares and not self.fine_tuning
 
@@ -314,12 +320,14 @@ class NetworkModel(TorchModel):
         return vars(self)["own_change"]
 
     def generators(self) -> list[np.random.Generator]:
-        """Return a random generator for each network, seeded by its member's seed and its position in the ensemble."""
+        """Return a random generator for each network, seeded by its fit's seed and its position in the ensemble."""
         seeds = range(self.ensemble)
         return [np.random.default_rng([member.seed, seed]) for member in self.members for seed in seeds]
 
     def prepare(self, pack: Pack, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
         """Get ready to train: fit the preprocessing and the targets' scaling, and set the initial weights.
+
+        ``pack`` has the data of the fits that train together. ``generators`` has one generator for each network.
 
         Returns:
             The result of ``Preprocess.fit``: the pretreated spectra, and the mean and gain that standardise them.
@@ -337,18 +345,21 @@ class NetworkModel(TorchModel):
         return spectra, mean, gain
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Load one member's saved tensors. Trainable weights become parameters, and the rest become buffers."""
+        """Load one fit's saved tensors. Trainable weights become parameters, and the rest become buffers."""
         super().restore({name: state[name] for name in state if not name.startswith("weights.")})
         for name, tensor in state.items():
             if name.startswith("weights."):
                 self._register_weight(name.removeprefix("weights."), tensor)
 
     def named_weights(self) -> dict[str, Tensor]:
-        """Return the parameters and buffers of all networks by name, as the body and the head take them."""
+        """Return the parameters and buffers of all networks by name. Each has the network axis first."""
         return dict(self.weights.named_parameters()) | dict(self.weights.named_buffers())
 
     def forward(self, x: Tensor) -> Tensor:
-        """Predict (members, rows, outputs) from raw spectra: the ensemble's mean, blended with any ridge regression."""
+        """Predict (members, rows, outputs) from raw spectra, where a member is one fit.
+
+        A prediction is the mean of the fit's networks, blended with the ridge regression if there is one.
+        """
         treated = self.preprocess.transform(x)
         inputs = self.each_network(self.preprocess.network_inputs(treated, self.input_dtype()))
         outputs = self.network_outputs(inputs, x.dtype).mean(1)
@@ -364,13 +375,16 @@ class NetworkModel(TorchModel):
     def blend_with_ridge(self, outputs: Tensor, views: Sequence[Tensor]) -> Tensor:
         """Return the weighted mean of the networks' ``outputs`` (members, rows, outputs) and the ridge predictions.
 
-        The ridge regression predicts from ``views``, the result of ``Preprocess.ridge_views``. Its weight is
-        ``ridge_share``.
+        The ridge regression predicts from ``views``, the pretreated versions of the spectra from
+        ``Preprocess.ridge_views``. Its weight is ``ridge_share``.
         """
         return outputs + self.ridge_share[:, None].to(outputs.dtype) * (self.ridge_outputs(views) - outputs)
 
     def ridge_outputs(self, views: Sequence[Tensor]) -> Tensor:
-        """Return the ridge regression's predictions (members, rows, outputs) from ``Preprocess.ridge_views``."""
+        """Return the ridge regression's predictions (members, rows, outputs), where a member is one fit.
+
+        ``views`` are the pretreated versions of the spectra from ``Preprocess.ridge_views``.
+        """
         outputs = self.ridge_offset.to(views[0].dtype)
         weights = self.ridge_weights.to(outputs.dtype).split([view.shape[-1] for view in views], 1)
         for view, view_weights in zip(views, weights, strict=True):
@@ -400,26 +414,30 @@ class NetworkModel(TorchModel):
         return output.to(dtype) * self.target_std[:, None, None] + self.target_mean[:, None, None]
 
     def each_network(self, tensor: Tensor) -> Tensor:
-        """Repeat each member's entry for every network of its ensemble: (members, ...) to (members × ensemble, ...)."""
+        """Repeat each fit's (member's) entry for each of its networks: (members, ...) to (members × ensemble, ...)."""
         return tensor[:, None].expand(-1, self.ensemble, *tensor.shape[1:]).flatten(0, 1)
 
     def row_floats(self) -> int:
-        """Estimate how many numbers one member's networks hold in memory for each row that they predict."""
+        """Estimate how many numbers one fit's networks keep in memory for each row that they predict."""
         return self.ensemble * (2 * len(self.task.bands) + self.body.floats)
 
     def parameter_count(self) -> int:
-        """Return the number of trainable weights in one member, over all networks of its ensemble."""
+        """Return the number of trainable weights in one fit, over all networks of its ensemble."""
         initial = self._draw_initial_weights(np.random.default_rng(0))
         return self.ensemble * sum(
             weight.size for name, weight in initial.items() if not name.startswith(STATE_PREFIX)
         )
 
     def step_bytes(self, batch_size: int) -> int:
-        """Estimate the bytes of memory that one training step of one member reads and writes."""
+        """Estimate the bytes of memory that one training step of one fit's networks reads and writes."""
+        # A float32 has 4 bytes. Each weight also has a gradient and Adam's two moments.
         return 16 * self.parameter_count() + 4 * self.ensemble * batch_size * self.body.floats
 
     def member_bytes(self, samples: Samples) -> int:
-        """Estimate the bytes of memory that one member needs in training: spectra, targets, weights and activations."""
+        """Estimate the bytes of memory that one fit needs in training: spectra, targets, weights and activations.
+
+        The constant factors are rough numbers of bytes per value, over all of its copies.
+        """
         rows, bands = samples.x.shape
         spectra_bytes = 28 * rows * bands if self.preprocess.per_member else 0
         if self.preprocess.projections:
@@ -435,16 +453,17 @@ class NetworkModel(TorchModel):
         )
 
     def best_pack_size(self, device: torch.device) -> int | None:
-        """Return how many members to train together on a CPU, or None for no limit on a GPU."""
+        """Return how many fits to train together on a CPU, or None for no limit on a GPU."""
         return max(1, _CPU_PACK_BYTES // self.step_bytes(self.batch_size)) if device.type == "cpu" else None
 
     def _draw_initial_weights(self, rng: np.random.Generator) -> Initial:
-        """Draw one network's initial weights, for its body and its head."""
+        """Draw one network's initial weights, for all its layers."""
         return self.body.initial(rng) | self.head.initial(self.body.features, self.task.outputs, rng)
 
     def _register_weight(self, name: str, tensor: Tensor) -> None:
-        """Store a tensor in ``self.weights``: as a buffer if its name starts with ``STATE_PREFIX``, otherwise as a
-        parameter.
+        """Store a tensor in ``self.weights``.
+
+        It becomes a buffer if its name starts with ``STATE_PREFIX``, and otherwise a parameter.
         """
         if name.startswith(STATE_PREFIX):
             self.weights.register_buffer(name, tensor)
@@ -463,6 +482,7 @@ class Batch:
 
     def with_noise(self, sds: Tensor) -> "Batch":
         """Return this batch with Gaussian noise added to its inputs. ``sds`` (networks,) are the noise's SDs."""
+        # The upper 16 bits of a row's random number choose its noise. Dropout uses the lower 16.
         noise = normals(self.draws >> 16 & (DROPOUT_OFFSETS - 1), self.x.shape[2], DROPOUT_OFFSETS)
         return replace(self, x=torch.addcmul(self.x, noise, sds[:, None, None]))
 
@@ -523,9 +543,10 @@ class Net:
         return (terms * shares).sum((1, 2))
 
     def training_terms(self, weights: Weights, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Run a training forward pass, and return the loss as terms and their weights, both (networks, ·, ·).
+        """Run a training forward pass, and return the loss values and their weights, each with three axes.
 
-        A network's loss is the weighted sum of its terms. Leaving that sum to the caller makes a small step faster.
+        The values are (networks, batch, outputs) for an elementwise loss, and otherwise (networks, 1, 1). A network's
+        loss is their weighted sum. Leaving that sum to the caller makes a small step faster.
         """
         count = len(batch.x)
         if self.mixup:
@@ -568,7 +589,7 @@ class LinearHead:
 
 
 class LossOnlyHead(LinearHead):
-    """A head with only a loss, for a body that has its own last layer."""
+    """Takes the place of the last layer if a network has its own. It changes no output, and only adds the loss."""
 
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
         return {}
@@ -592,6 +613,7 @@ def dense(weights: Weights, name: str, x: Tensor) -> Tensor:
 
 def activate(x: Tensor, names: Sequence[str], dim: int = 0) -> Tensor:
     """Apply each network's own activation function, from ``names``. The networks take equal parts of axis ``dim``."""
+    # Adjacent networks with the same activation share one call.
     runs = [(name, len(list(run)) * x.shape[dim] // len(names)) for name, run in groupby(names)]
     if len(runs) == 1:
         return ACTIVATIONS[names[0]](x)
@@ -616,6 +638,7 @@ def hash_random(keys: Tensor, counter: Tensor | int) -> Tensor:
     >>> hash_random(torch.tensor([[1], [2]]), torch.arange(3)).unique().numel()
     6
     """
+    # The constants are odd multipliers that mix the bits.
     bits = (keys + counter * 0x9E3779B9) & (HASH_LIMIT - 1)
     for _ in range(2):
         bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & (HASH_LIMIT - 1)
@@ -632,8 +655,9 @@ def uniforms(offsets: Tensor, width: int, most: int) -> Tensor:
 
 
 def normals(offsets: Tensor, width: int, most: int) -> Tensor:
-    """Return standard normal numbers (..., width): those of one fixed sequence, from ``offsets`` (...) below
-    ``most``.
+    """Return standard normal random numbers of shape (..., width), chosen by ``offsets`` (...) below ``most``.
+
+    Each offset selects the ``width`` numbers that start there in one fixed random sequence.
     """
     return _random_windows(offsets, width, most, "standard_normal")
 
@@ -658,7 +682,10 @@ def budget_epochs(steps: int) -> int:
 
 
 def variant_count(rows: int) -> int:
-    """Return how many augmented copies of a table with this many rows are made for training: from 1 to 16."""
+    """Return how many augmented copies of a table with this many rows are made for training: from 1 to 16.
+
+    Within those limits, the copies together have about 2¹⁵ rows.
+    """
     return min(16, math.ceil(2**15 / rows))
 
 

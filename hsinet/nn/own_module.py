@@ -1,8 +1,8 @@
 """Models made from a user's own ``torch.nn.Module`` or ``LightningModule``.
 
-Each network of a pack has its own copy of the module's parameters and buffers, and its own random numbers. All run
-in one ``torch.func.vmap`` call if the module allows that, and otherwise one after another. One optimiser call
-updates the whole pack in both cases.
+A pack is a set of networks that train together. Each network has its own copy of the module's parameters and buffers,
+and its own random numbers. All run in one ``torch.func.vmap`` call if the module allows that, and otherwise one after
+another. One optimiser call updates the whole pack in both cases.
 
 hsinet finds out what else it needs to know about a module by running a copy of it on the CPU.
 """
@@ -86,11 +86,12 @@ class OwnModuleModel(NetworkModel):
                 f"sizes depend on the data. Give the class, or functools.partial({name}, ...) with its settings."
             )
         if not (module is None or callable(module)):
-            raise InputError("model.module needs a _target_ that names your class, such as my_nets.Tiny.")
+            raise InputError("model.module must name your class, as in model.module._target_=my_nets.Tiny.")
         super().__init__(pca=pca, tune=tune, **settings)
         self.factory = nn.Linear if module is None else module
 
     def make_body(self, bands: int) -> "ModuleBody":
+        """Wrap the user's module as the network's layers, for inputs of ``bands`` columns."""
         return ModuleBody(_bind_wavelengths(self.factory, self.preprocess), bands, self.task.outputs)
 
     def takes_components(self) -> bool:
@@ -103,13 +104,16 @@ class OwnModuleModel(NetworkModel):
             return False
 
     def make_head(self, loss: Loss) -> Head:
-        """Return ``model.head`` on top of the module's outputs or, by default, only the loss."""
+        """Return the last layer and loss: ``model.head`` on top of the module's outputs, or else only the loss."""
         return _HeadOnModuleOutputs(self.given_head) if self.given_head else LossOnlyHead(loss)
 
     def for_commands(self, settings: Mapping[str, Any], state: Mapping[str, Tensor] | None) -> TorchModel:
-        """Return an :class:`OwnLightningModel` if the module has its own ``training_step``, and otherwise this model.
+        """Return the model that hsinet's commands should use for the user's module.
 
-        Version 0.1 trained and saved such modules as plain modules, so a ``state`` from then also gets this model.
+        That is an :class:`OwnLightningModel` if the module has its own ``training_step``, and otherwise this model.
+
+        Version 0.1 trained and saved every module as a plain module, so tensors (``state``) that it saved also
+        get this model.
         """
         is_saved_plain = state and not any(name.startswith(MODULE_PREFIX) for name in state)
         if not trains_itself(self.body.module) or is_saved_plain:
@@ -129,6 +133,7 @@ class OwnModuleModel(NetworkModel):
         for name in settings.keys() & ignored:
             if name == "augment":
                 default_augments = (OwnModuleModel().augment, Augment())
+                # own_change is the user's own augmentation function, if any.
                 is_changed = vars(self)["own_change"] or self.augment not in default_augments
             else:
                 is_changed = settings[name] not in (defaults[name], own_defaults[name], plain_defaults[name])
@@ -140,12 +145,12 @@ class OwnModuleModel(NetworkModel):
                 )
 
     def prepare(self, pack: Pack, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
-        """Check that the module keeps the rows of a batch apart, and then get ready to train as any network does."""
+        """Get ready to train as any network does, after checking that the module predicts each row independently."""
         refuse_mixed_rows(self.body)
         return super().prepare(pack, generators)
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Load one member's saved tensors, and copy its first network's weights into ``body.module``."""
+        """Load one fit's saved tensors, and copy the weights of its ensemble's first network into ``body.module``."""
         super().restore(state)
         if any(f"weights.{name}" in state for name in self.body.names.values()):
             self.body.module = move_module(self.body.trained_instance(self.named_weights(), 0), CPU)
@@ -155,10 +160,9 @@ class OwnModuleModel(NetworkModel):
         return next(chain(self.weights.parameters(), *map(nn.Module.parameters, self.body.instances))).dtype
 
     def unpack(self) -> list[nn.Module]:
-        """Move each network's weights out of the stacked tensors into its own instance of the module, and return
-        those.
+        """Return one instance of the user's module for each network, and move that network's weights into it.
 
-        The caller must register the instances as submodules.
+        The stacked weights are deleted from this model. The caller must register the instances as submodules.
         """
         weights = self.named_weights()
         instances = [self.body.trained_instance(weights, network) for network in range(self.ensemble)]
@@ -170,8 +174,9 @@ class OwnModuleModel(NetworkModel):
         return instances
 
     def own_modules(self) -> list[nn.Module]:
-        """Return one trained instance of the user's module for each network. The model then predicts by calling
-        them.
+        """Return one trained instance of the user's module for each network.
+
+        From this call on, the model predicts by calling those instances.
         """
         if not self.body.instances:
             self.weights.add_module("networks", nn.ModuleList(self.unpack()))
@@ -185,7 +190,10 @@ class OwnModuleModel(NetworkModel):
         return self
 
     def reason_against_graphs(self) -> str:
-        """Return why the module cannot be trained with CUDA graphs, or an empty string. Also set ``needs_seeds``."""
+        """Return why the module cannot be trained with CUDA graphs, or an empty string if it can.
+
+        It may also set ``body.needs_seeds``, which says whether torch must be seeded before each network's call.
+        """
         if has_python_state(self.body):
             return "its module changes Python attributes, or draws from Python's or NumPy's random generator"
         self.body.needs_seeds = not self.body.batched and may_draw_random_numbers(self.body)
@@ -195,17 +203,17 @@ class OwnModuleModel(NetworkModel):
 
 
 class _HeadOnModuleOutputs:
-    """A head that is put on top of a module's own outputs.
+    """A head (a last layer with its loss) that is put on top of a module's own outputs.
 
-    A rank head here starts with U = Vᵀ instead of zero, so that it first passes the outputs on, as far as its rank
-    allows.
+    A rank head has the low-rank weights UV. Here it starts with U = Vᵀ instead of zero, so that at first it passes the
+    outputs on unchanged, as far as its rank allows.
     """
 
     def __init__(self, head: Head) -> None:
         self.head = head
 
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
-        """Draw the head's initial weights. For a rank head, set U = Vᵀ."""
+        """Draw the last layer's initial weights. If they are the low-rank product UV, set U = Vᵀ."""
         weights = self.head.initial(features, outputs, rng)
         return weights | {"head_u": weights["head_v"].T.copy()} if "head_v" in weights else weights
 
@@ -219,7 +227,7 @@ class _HeadOnModuleOutputs:
 class OwnLightningModel(TorchModel):
     """A user's LightningModule with its own training steps, wrapped in hsinet's preprocessing and target scaling.
 
-    Each member is trained by itself, so a pack has only one.
+    Each fit (member) is trained by itself, and never together with others.
 
     Args:
         module: Called as ``module(bands, outputs)``, as for :class:`hsinet.models.OwnModule`.
@@ -253,7 +261,9 @@ class OwnLightningModel(TorchModel):
             )
 
     def prepare(self, pack: Pack) -> tuple[TensorDataset, TensorDataset | None]:
-        """Make a new module from the member's seed, fit the preprocessing, and return the data to train it on.
+        """Make a new module from the fit's seed, fit the preprocessing, and return the data to train the module on.
+
+        ``pack`` has the data and exactly one fit (member). Any unlabelled spectra are added to the training set.
 
         Returns:
             The training set and, if one is needed and possible, a validation set from one inner fold. Both hold
@@ -318,22 +328,25 @@ class OwnLightningModel(TorchModel):
         return [self.module]
 
     def row_floats(self) -> int:
+        """Estimate how many numbers the model keeps in memory for each row that it predicts."""
         return 2 * len(self.task.bands) + self.body.floats
 
     def best_pack_size(self, device: torch.device) -> int:
+        """Return how many fits to train together: 1, because a user's LightningModule trains by itself."""
         return 1
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.module.parameters())
 
     def diagnostics(self) -> dict[str, np.ndarray]:
-        """Return the training history (losses and logged values by epoch), with a first axis for the one member."""
+        """Return the training history (losses and logged values by epoch), with a first axis for the one fit."""
         return {name: values[None] for name, values in self.history.items()}
 
     def member_state(self, index: int) -> dict[str, Tensor]:
         """Return a CPU copy of the tensors to save.
 
-        The tensors of the user's module get a member axis, and ``MODULE_PREFIX`` before their names.
+        The tensors of the user's module get a first axis of length 1 (for the one fit), and ``MODULE_PREFIX``
+        before their names.
         """
         state = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("module.")}
         state |= {MODULE_PREFIX + name: tensor[None] for name, tensor in self.module.state_dict().items()}
@@ -391,8 +404,8 @@ def trains_itself(module: nn.Module) -> bool:
 def overrides_hook(module: nn.Module, hook: str) -> bool:
     """Return whether the module is a ``LightningModule`` that overrides the method named ``hook``.
 
-    Lightning is not imported here, which would be slow. If the module is a ``LightningModule``, it is loaded
-    already.
+    Importing Lightning is slow, and is not needed: if the module is a ``LightningModule``, Lightning is
+    loaded already.
     """
     base = getattr(sys.modules.get("lightning.pytorch"), "LightningModule", ())
     return isinstance(module, base) and getattr(type(module), hook) is not getattr(base, hook)
@@ -408,7 +421,7 @@ class ModuleBody:
     needs_seeds = True
     #: Layers that stay in evaluation mode, so that a frozen batch norm keeps its statistics.
     frozen: Sequence[str] = ()
-    #: Ordinary modules that hold the networks' weights and are called in their place, once the pack is unpacked.
+    #: Ordinary modules that hold the networks' weights and are called in their place, after ``unpack`` was called.
     instances: Sequence[nn.Module] = ()
     #: The GPU that was last used, and an instance of the module on it. ``module`` itself stays on the CPU.
     _moved: tuple[torch.device, nn.Module] | None = None
@@ -478,9 +491,7 @@ class ModuleBody:
 
     @torch.no_grad()
     def trained_instance(self, weights: Weights, network: int) -> nn.Module:
-        """Return a new instance of the module, in evaluation mode, with a copy of the weights of network
-        ``network``.
-        """
+        """Return a new instance of the module in evaluation mode, with a copy of one network's ``weights``."""
         module = self.new_module(0, next(iter(weights.values())).device)
         for name, tensor in _named_tensors(module).items():
             learnt = weights[self.names[name]][network]
@@ -508,9 +519,7 @@ class ModuleBody:
         return layers
 
     def freeze(self, count: int) -> None:
-        """Keep the first ``count`` layers in evaluation mode during training, so that batch norm keeps its
-        statistics.
-        """
+        """Keep the first ``count`` layers in evaluation mode in training, so that batch norm keeps its statistics."""
         self.frozen = list(self.layers())[:count]
         self.module.eval()
         self._moved = None
@@ -531,7 +540,8 @@ class ModuleBody:
     def __call__(self, weights: Weights, x: Tensor, activations: Sequence[str] = ()) -> Tensor:
         """Run each network in evaluation mode: (networks, batch, bands) to (networks, batch, outputs).
 
-        If the model was unpacked, the instances are called instead, in whichever mode they are in.
+        If each network has its own instance of the module (``instances``), those are called instead, in whichever
+        mode they are in.
         """
         if self.instances:
             outputs = [instance(x[network]) for network, instance in enumerate(self.instances)]
@@ -581,6 +591,8 @@ class ModuleBody:
     ) -> tuple[Tensor, State]:
         """Call the module with each network's weights: in one ``vmap`` call if ``batched``, or else in a loop.
 
+        ``seeds`` (networks,) decide each network's random numbers.
+
         Returns:
             The outputs (networks, batch, outputs), and the new values of the module's non-trainable tensors.
         """
@@ -590,7 +602,7 @@ class ModuleBody:
         tensors = {name: weights[stored] for name, stored in self.names.items()}
         for name in self.state:
             dtype = x.dtype if self.kinds[name] == torch.float32 else self.kinds[name]
-            # All tensors of a diverged network are NaN. Used as an index, NaN would crash the whole pack.
+            # All tensors of a diverged network are NaN. Used as an index, NaN would crash all networks.
             tensors[name] = tensors[name].nan_to_num(0, torch.inf, -torch.inf).to(dtype)
         for name in self.transposed:
             tensors[name] = tensors[name].mT if batched else tensors[name].mT.contiguous()
@@ -668,7 +680,7 @@ class ModuleBody:
 class _SeededDropout(TorchFunctionMode):
     """A context in which torch's dropout takes its masks from one network's seed.
 
-    ``vmap``'s own random numbers would depend on the network's position in the pack.
+    ``vmap``'s own random numbers would depend on the network's position among the networks that train together.
     """
 
     def __init__(self, seed: Tensor) -> None:
@@ -683,7 +695,7 @@ class _SeededDropout(TorchFunctionMode):
         """Apply dropout as ``nn.functional.dropout`` does, with a mask from this context's seed."""
         if not training or p == 0:
             return x
-        self.seed = (self.seed * 48271 + 11) % (2**31 - 1)  # so that each call has a mask of its own
+        self.seed = (self.seed * 48271 + 11) % (2**31 - 1)  # a new pseudo-random seed for each call's mask
         drawn = uniforms(self.seed % _DROPOUT_OFFSETS, x.numel(), _DROPOUT_OFFSETS).view(x.shape)
         mask = (drawn >= p).to(x.dtype) * (1 / (1 - p) if p < 1 else 0)
         return x.mul_(mask) if inplace else x * mask
@@ -712,7 +724,7 @@ def move_attributes(module: nn.Module, device: torch.device, seen: set[int] | No
         own = {name: value for name, value in vars(layer).items() if name not in MODULE_ATTRIBUTES}
         constants = {name: value for name, value in vars(type(layer)).items() if isinstance(value, Tensor)}
         for name, value in (constants | own).items():
-            if "dev" in name and _names_a_device(value):
+            if "dev" in name and _names_a_device(value):  # such as self.device = "cpu"
                 vars(layer)[name] = str(device)
             else:
                 vars(layer)[name] = _move_value(value, device, type(layer).__module__, seen)
@@ -799,7 +811,7 @@ def refuse_mixed_rows(body: ModuleBody) -> None:
         with fixed_torch_seed(0, CPU), torch.no_grad():
             outputs.append(module(batch.clone())[kept])
     first, again, changed = outputs
-    # A module with Python state differs from call to call anyway, so only a clearly larger change counts.
+    # A module with Python state differs from call to call anyway, so only a clearly larger change is refused.
     if (changed - again).abs().max() > 1e-6 * first.abs().max() + 4 * (again - first).abs().max():
         raise InputError(
             f"{type(module).__name__} mixes the rows of a batch: its prediction for one spectrum depends on "
@@ -831,11 +843,14 @@ def is_dense(body: ModuleBody) -> bool:
 
 @torch.no_grad()
 def has_python_state(body: ModuleBody) -> bool:
-    """Return whether calling the module changes its plain attributes, or draws from Python's or NumPy's generator."""
+    """Return whether calling the module changes its plain attributes, or draws from Python's or NumPy's generator.
+
+    Plain attributes are those that are not parameters, buffers or layers.
+    """
     module = body.new_module(0)
     snapshots = []
     with fixed_torch_seed(0, CPU):
-        for _ in range(2):  # compare two rounds, so that a cache which the first call fills does not count
+        for _ in range(2):  # compare two rounds, so that a cache which the first call fills is ignored
             for training in (True, False):
                 module.train(training)(torch.randn(3, body.bands, device=CPU))
             attributes = [
@@ -849,7 +864,10 @@ def has_python_state(body: ModuleBody) -> bool:
 
 @torch.no_grad()
 def may_draw_random_numbers(body: ModuleBody) -> bool:
-    """Return whether the module draws torch's random numbers, or reads its input's values and so could decide to."""
+    """Return whether the module may draw torch's random numbers.
+
+    A module that reads its input's values in Python also gives True, because it could draw only for some inputs.
+    """
     module = body.new_module(0)
     with fixed_torch_seed(0, CPU):
         before = torch.get_rng_state()
@@ -863,7 +881,7 @@ def may_draw_random_numbers(body: ModuleBody) -> bool:
 
 
 def _snapshot(value: object) -> object:
-    """Return a comparable record of an attribute's present value, by which a later change can be detected."""
+    """Return a comparable copy of an attribute's present value, by which a later change can be detected."""
     if isinstance(value, Tensor):
         return value.double().numpy().tobytes()
     return repr((value, getattr(value, "__dict__", None)))

@@ -6,6 +6,8 @@ With standardised features G and targets Y of n rows, it minimises
 
 The pair loss compares the observed difference d of two rows with their predicted difference d̂. On fixed features,
 :func:`solve_rank_head` finds B. As a network's last layer, B = UV is trained by gradient descent on the same loss.
+
+A *member* is one fit, such as one fold's. A tensor's member axis lets many fits be solved in one call.
 """
 
 from dataclasses import dataclass, replace
@@ -42,7 +44,7 @@ _STRENGTHS = tuple(10 ** (half / 2) for half in range(-18, 3))
 
 
 class RankHeadModel(TorchModel):
-    """The rank head as a linear model on the spectra. :class:`hsinet.models.RankHead` describes the arguments."""
+    """A linear model that also learns the rows' order. :class:`hsinet.models.RankHead` describes the arguments."""
 
     coefficients: Tensor  # (members, bands, outputs)
     intercept: Tensor  # (members, 1, outputs)
@@ -54,7 +56,7 @@ class RankHeadModel(TorchModel):
         IdleRule(
             "model.loss model.temperature",
             lambda use: use["model.eta"] == 0,
-            "while model.eta=0, which turns the pair loss off. Raise model.eta.",
+            "while model.eta=0, which turns the pair loss off. Raise model.eta, as in model.eta=0.5.",
         ),
         IdleRule(
             "model.temperature",
@@ -80,6 +82,7 @@ class RankHeadModel(TorchModel):
 
     @classmethod
     def uses_inner_folds(cls, use: ConfigContext) -> bool:
+        """Return whether inner cross-validation is needed, which it is if the ridge penalty must be chosen."""
         return use["model.alpha"] is None
 
     def check_for_commands(self, task: Task) -> None:
@@ -90,7 +93,7 @@ class RankHeadModel(TorchModel):
             )
 
     def solve(self, pack: Pack) -> None:
-        """Fit every member. For classes, first fit the softmax's temperature to held-out scores."""
+        """Solve all fits in ``pack``. For classes, first fit the softmax's temperature to held-out scores."""
         if self.task.classes:
             self.remember(sharpness=fit_inverse_temperature(self._held_out_scores(pack), pack.y, pack.train))
         self._fit_members(pack)
@@ -105,10 +108,9 @@ class RankHeadModel(TorchModel):
         return self.preprocess.transform(x).squeeze(0) @ self.coefficients + self.intercept
 
     def _held_out_scores(self, pack: Pack) -> Tensor:
-        """Return class scores (1, rows, classes) for the training rows, each from a fit without the row's inner
-        fold.
+        """Return class scores (1, rows, classes) for the training rows, each from a fit without that row's inner fold.
 
-        The pack must have only one member. The model's coefficients are overwritten.
+        ``pack`` must describe only one fit (member). The model's coefficients are overwritten.
         """
         (member,) = pack.members
         folds = pack.inner_folds()
@@ -122,14 +124,14 @@ class RankHeadModel(TorchModel):
         return scores
 
     def _fit_members(self, pack: Pack) -> None:
-        """Fit each member on standardised data, and store its coefficients in the units of the spectra and traits."""
+        """Solve each fit (member) on standardised data, and store its coefficients in the original units."""
         spectra = self.preprocess.fit_transform(pack.x, pack.train)
         folds = pack.inner_folds()
         deviations, target_mean, variance = centre_targets(pack.y, pack.train)
         y = torch.where(pack.y.isnan(), torch.nan, deviations.mT * inverse_sd(variance)[:, None])
 
         def fit(member: int) -> tuple[Tensor, Tensor]:
-            """Return one member's coefficients (bands, targets) and intercepts (1, targets), in the original units."""
+            """Return one fit's coefficients (bands, targets) and intercepts (1, targets), in the original units."""
             # Sort the rows by inner fold. The non-training rows have fold -1, so they come first and are skipped.
             rows = folds[member].argsort(stable=True)[(~pack.train[member]).sum() :]
             x, mean, gain = standardise_columns(
@@ -145,7 +147,10 @@ class RankHeadModel(TorchModel):
         self.remember(coefficients=coefficients, intercept=intercepts)
 
     def _fit_member(self, x: Tensor, y: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the weights (bands, targets) and intercepts (1, targets) for standardised rows, sorted by fold."""
+        """Return the weights (bands, targets) and intercepts (1, targets) for standardised rows, sorted by fold.
+
+        ``alpha`` is the ridge penalty, and ``eta`` is the weight of the loss on pairs of rows.
+        """
         outputs = y.shape[1]
         rank = min(self.rank or outputs, outputs)
         ridges = [_Ridge(x, y, folds, rows, targets) for rows, targets in targets_by_known_rows(y)]
@@ -176,7 +181,7 @@ class RankHeadModel(TorchModel):
         for ridge in ridges:
             errors[:, ridge.targets] = ridge.held_out_errors(strengths, per_target)
         alpha = strengths[(errors if per_target else errors.sum(1, keepdim=True)).argmin(0)]
-        # Make up for the pair term, which weakens the penalty by this factor.
+        # The squared loss on pairs of rows divides the effective penalty by this factor, so multiply by it.
         if self.objective.form == "squared":
             alpha = alpha * (1 + 2 * self.eta)
         return alpha
@@ -230,9 +235,9 @@ class _Ridge:
 class Pairs:
     """The pairs of rows that the rank loss compares, for ``y`` (members, rows, targets). Rows with NaN are left out.
 
-    A target's rows are sorted by value and arranged in a circle. Each row is paired with ``partners`` others at
-    evenly spaced distances along the circle. With up to ``2 * partners + 1`` rows, that gives every pair exactly
-    once. With more, it is an even sample of near and far pairs. One member's pairs do not depend on other members.
+    A target's rows are sorted by value and arranged in a circle. Each row is paired with ``partners`` others at evenly
+    spaced distances along the circle. With up to ``2 * partners + 1`` rows, that gives every pair exactly once. With
+    more, it is an even sample of near and far pairs. The pairs of one member (one fit) do not depend on other members.
     """
 
     def __init__(self, y: Tensor, partners: int = PARTNERS) -> None:
@@ -244,7 +249,11 @@ class Pairs:
 
     @cached_property
     def _distance(self) -> Tensor:
-        """The distance along the circle of sorted rows from a row to each partner, (members, 1, partners, targets)."""
+        """The distance along the circle of sorted rows from a row to each partner, (members, 1, partners, targets).
+
+        Each row is compared with a few other rows, its partners. Their distances are evenly spaced over
+        half the circle.
+        """
         half = self.count[:, None, None] // 2
         slot = self._slots[:, None]
         return 1 + torch.where(half > self._partners, (2 * slot + 1) * half // (2 * self._partners), slot)
@@ -264,7 +273,7 @@ class Pairs:
 
     @cached_property
     def _partner_rows(self) -> Tensor:
-        """The row numbers of each row's partners, (members, rows, partners, targets)."""
+        """The numbers of the rows that each row is compared with (its partners), (members, rows, partners, targets)."""
         return self._rows_at_distance(self._distance)
 
     @cached_property
@@ -285,8 +294,9 @@ class Pairs:
         return sign, weight / weight.sum((1, 2), keepdim=True).clamp(min=0.5)
 
     def _sum_as_partner(self, per_pair: Tensor) -> Tensor:
-        """For each row, sum ``per_pair`` over the pairs in which that row is the partner: (..., members, rows,
-        targets).
+        """For each row, sum ``per_pair`` over the pairs in which that row is the second row (the partner).
+
+        The result is (..., members, rows, targets).
         """
         return per_pair.gather(-3, self._rows_with_partner.expand_as(per_pair)).sum(-2) * self.known
 
@@ -295,9 +305,7 @@ class Pairs:
         return (per_pair * self._signs_and_weights[1]).sum((-3, -2))
 
     def _margins(self, predicted: Tensor) -> Tensor:
-        """Return each pair's predicted difference, signed so that it is positive if the order is predicted
-        correctly.
-        """
+        """Return each pair's predicted difference, with a positive sign if the predicted order is correct."""
         return self._signs_and_weights[0] * _Differences.apply(predicted, self)
 
     def errors(self, predicted: Tensor) -> Tensor:
@@ -316,8 +324,7 @@ class Pairs:
     def logistic(self, predicted: Tensor, temperature: float) -> Tensor:
         """Return the logistic ranking loss (..., members, targets): the mean of softplus(−margin / temperature).
 
-        A pair's margin is its predicted difference times the sign of its observed difference. Tied pairs do not
-        count.
+        A pair's margin is its predicted difference times the sign of its observed difference. Tied pairs are left out.
         """
         return self._mean_over_pairs(softplus(-self._margins(predicted) / temperature))
 
@@ -349,14 +356,15 @@ class _Differences(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        """Return each row's gradient: the sum over its own pairs, minus that over the pairs in which it is the
-        partner.
-        """
+        """Return each row's gradient: the sum over the pairs where it is first, minus the sum where it is second."""
         return gradient.sum(-2) - context.pairs._sum_as_partner(gradient), None
 
 
 def _differences(values: Tensor, partners: Tensor) -> Tensor:
-    """Return each row's value minus each of its partners' values, (..., members, rows, partners, targets)."""
+    """Return each row's value minus the values of the rows that it is paired with (its ``partners``).
+
+    The result is (..., members, rows, partners, targets).
+    """
     partner_values = values.gather(-2, partners.flatten(1, 2).expand(*values.shape[:-3], -1, -1, -1))
     return values[..., None, :] - partner_values.unflatten(-2, partners.shape[1:3])
 
@@ -394,7 +402,7 @@ class RankLoss:
 
 
 class LowRankHead:
-    """The rank head as a network's last layer, with the low-rank weights B = UV. Pairs are formed within each batch.
+    """A last layer with low-rank weights B = UV, whose loss also compares the pairs of rows within each batch.
 
     ``alpha`` is relative to the mean squared error, so it does not depend on the batch size.
     """
@@ -403,7 +411,7 @@ class LowRankHead:
         IdleRule(
             "model.head.loss model.head.temperature",
             lambda use: use["model.head.eta"] == 0,
-            "while model.head.eta=0, which turns the pair loss off. Raise model.head.eta.",
+            "while model.head.eta=0, which turns the pair loss off. Raise model.head.eta, as in model.head.eta=0.5.",
         ),
         IdleRule(
             "model.head.temperature",
@@ -427,8 +435,9 @@ class LowRankHead:
         self.rank = None if rank is None else check_integer("model.head.rank", rank)
 
     def initial(self, features: int, outputs: int, rng: np.random.Generator) -> Initial:
-        """Draw the initial weights. U is zero, so the network first predicts the training mean. V has orthonormal
-        rows.
+        """Draw the initial weights of the low-rank last layer UV.
+
+        U is zero, so the network first predicts the training mean. V has orthonormal rows.
         """
         rank = min(self.rank or outputs, outputs)
         return {
@@ -442,9 +451,7 @@ class LowRankHead:
         return torch.baddbmm(weights["head_bias"], features @ weights["head_u"], weights["head_v"])
 
     def loss(self, weights: Weights, output: Tensor, target: Tensor, share: Tensor) -> Tensor:
-        """Return each network's loss (networks,): the rank loss per known target value, plus the ridge penalty on
-        UV.
-        """
+        """Return each network's loss (networks,): the rank loss per known target, plus a ridge penalty on UV."""
         pairs = Pairs(torch.where(share > 0, target, torch.nan))
         fit = self.objective(output.to(target.dtype), pairs, self.eta) / pairs.count.sum(1).clamp(min=1)
         return fit + self.alpha * (weights["head_u"] @ weights["head_v"]).square().sum((1, 2))
@@ -453,7 +460,9 @@ class LowRankHead:
 def solve_rank_head(
     x: Tensor, y: Tensor, alpha: Tensor, eta: Tensor, rank: Tensor, loss: RankLoss, steps: int = 100
 ) -> tuple[Tensor, Tensor]:
-    """Fit the rank head on fixed features, for several members and several settings at once.
+    """Fit a low-rank ridge regression with an added loss on pairs of rows (the rank head) to fixed features.
+
+    Several members (fits, each with its own rows) and several settings are solved at once.
 
     The squared pair loss has a closed-form solution: the pair term only rescales α, and the rank is truncated along
     the leading directions of the fit (Mukherjee and Zhu 2011). The logistic loss, and a truncated rank with targets
@@ -532,13 +541,13 @@ def _half_gradient(loss: RankLoss, predicted: Tensor, pairs: Pairs, eta: Tensor)
 
 
 class _PrincipalAxes:
-    """The principal axes of each member's rows of ``x`` (members, rows, features), which ``rows`` marks.
+    """The principal axes of ``x`` (members, rows, features). Each member (fit) uses the rows that ``rows`` marks.
 
     They come from the eigendecomposition of the smaller of XᵀX and XXᵀ.
     """
 
     def __init__(self, x: Tensor, rows: Tensor) -> None:
-        """Centre each member's rows and decompose them. Eigenvalues that are only rounding error become zero."""
+        """Centre each fit's rows and decompose them. Eigenvalues that are only rounding error become zero."""
         self._rows = rows[..., None].to(x.dtype)
         self.centre = self.mean(x)
         self._x = x = (x - self.centre) * self._rows
@@ -550,7 +559,7 @@ class _PrincipalAxes:
         self._inverse_roots = torch.where(self.eigenvalues > 0, self.eigenvalues.rsqrt(), 0)
 
     def mean(self, values: Tensor) -> Tensor:
-        """Return the mean (..., members, 1, columns) of ``values`` over each member's own rows."""
+        """Return the mean (..., members, 1, columns) of ``values`` over the own rows of each member (fit)."""
         return self._rows.mT @ values / self._rows.sum(1, keepdim=True).clamp(min=1)
 
     def to_features(self, coordinates: Tensor) -> Tensor:
@@ -567,7 +576,7 @@ class _PrincipalAxes:
 
 
 def _multiply(matrix: Tensor, settings: Tensor) -> Tensor:
-    """Multiply each member's matrix (members, i, j) by ``settings`` (settings, members, j, targets), without copies."""
+    """Multiply each fit's matrix (members, i, j) by ``settings`` (settings, members, j, targets), without copies."""
     return torch.einsum("mij,smjt->smit", matrix, settings)
 
 

@@ -9,8 +9,7 @@ They differ from their papers in the same three ways:
 - Their first layer's stride follows from the number of bands, so that one size suits any spectrometer.
 - They flatten their last features instead of averaging them, because a peak's position tells what absorbs there.
 
-``torch.func.vmap`` can batch every operation here, so many of these networks train in one call. That is why
-attention
+``torch.func.vmap`` can batch every operation here, so many of these networks train in one call. That is why attention
 and the recurrent cell are written out: ``vmap`` cannot batch ``nn.MultiheadAttention`` or ``nn.GRU``.
 """
 
@@ -22,7 +21,7 @@ from torch.nn import functional
 
 from hsinet.errors import InputError, check_integer
 
-#: Multiplies the input. Neighbouring bands are correlated, so their large sums would saturate ELU and the gates.
+#: Multiplies the input. Neighbouring bands are correlated, so their large sums would saturate ELU and GRU gates.
 INPUT_SCALE = 0.2
 
 
@@ -247,10 +246,9 @@ class StridedConvolution(nn.Conv1d):
 
 
 class PatchEmbedding(nn.Linear):
-    """Cuts spectra (batch, bands) into at most ``patches`` equal patches, and maps each linearly to ``width``
-    numbers.
+    """Cuts spectra (batch, bands) into at most ``patches`` equal patches, and maps each to ``width`` numbers.
 
-    The result is (batch, patches, width). The last patch is padded with zeros.
+    The map is linear. The result is (batch, patches, width). The last patch is padded with zeros.
     """
 
     def __init__(self, bands: int, patches: int, width: int) -> None:

@@ -60,7 +60,7 @@ class Moments:
     """
 
     def __init__(self, x: Tensor) -> None:
-        """Keep the spectra ``x``: (rows, bands), or (members, rows, bands) if each member has its own."""
+        """Keep the spectra ``x``: (rows, bands), or (members, rows, bands) if each member (fit) has its own."""
         self.origin = x.mean(-2, keepdim=True)  # any point near the data keeps the squares from cancelling
         self.x = x - self.origin
         self.squares = self.x.square()
@@ -68,7 +68,8 @@ class Moments:
     def __call__(self, train: Tensor) -> tuple[Tensor, Tensor]:
         """Return each band's mean and sample variance over the rows that ``train`` (members, rows) marks.
 
-        Both are (members, bands). The mean is relative to ``origin``. A constant band has a variance of exactly 0.
+        Both are (members, bands), where a member is one fit. The mean is relative to ``origin``. A constant band has a
+        variance of exactly 0.
         """
         count = train.sum(-1, keepdim=True).to(self.x.dtype)
         row_weights = (train / count.clamp(min=1)).unsqueeze(-2)
@@ -86,7 +87,7 @@ def inverse_sd(variance: Tensor, scale: bool | Tensor = True) -> Tensor:
 
 
 def centre_targets(y: Tensor, train: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Centre each target on each member's training rows. No other row's value enters the arithmetic.
+    """Centre each target on the training rows of each member (fit). No other row's value affects the result.
 
     Args:
         y: (rows, targets) or (members, rows, targets), NaN where missing.
@@ -126,10 +127,12 @@ def principal_components(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
         values, vectors = map(torch.from_numpy, eigh(products, subset_by_index=(size - count, size - 1)))
     else:
         values, vectors = torch.linalg.eigh(products)
+    # Much smaller eigenvalues than the largest are treated as zero.
     rank = min(count, int((values > 1e-10 * values[-1] + 1e-20).sum()))
     values, vectors = values.flip(0)[:rank], vectors.flip(1)[:, :rank]
     axes = centred.T @ (vectors * values.rsqrt()) if wide else vectors
-    signs = axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()  # the same from any solver
+    # Make each axis's largest entry positive, so that any solver gives the same signs.
+    signs = axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
     return axes * signs, values / max(len(centred) - 1, 1)
 
 
@@ -166,7 +169,7 @@ def compress_keeping_moments(read_rows: Callable[[Tensor], Tensor], rows: Tensor
 
 
 def padded_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn boolean row masks (members, rows) into row numbers, padded to the same length for all members.
+    """Turn the row masks (members, rows) of several fits (members) into row numbers, padded to the same length.
 
     Returns:
         The row numbers (members, longest), and a mask of that shape which is False for padding. Padding repeats a

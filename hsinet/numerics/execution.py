@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 CPU = torch.device("cpu")
 CACHE_FLOATS = 2**18  # about how many numbers fit in the cache of one CPU core
 _GPU_LOCK = threading.RLock()
-_RANDOM_STATE_LOCK = threading.RLock()  # a cluster's worker may fit several packs at once
+_RANDOM_STATE_LOCK = threading.RLock()  # a cluster's worker may run several fits at once
 #: Parts of the out-of-memory messages of torch on a CPU, of CUDA, and of cuBLAS and cuSOLVER.
 _OUT_OF_MEMORY = ("allocate memory", "out of memory", "_ALLOC_FAILED")
 
@@ -53,6 +53,7 @@ def gpu_batch_bytes() -> int:
 
     The limit depends on the total memory and not on the free memory, so that results are repeatable.
     """
+    # Before CUDA has started, assume a GPU with 32 GiB.
     size = torch.cuda.get_device_properties().total_memory if torch.cuda.is_initialized() else 2**35
     return min(2**32, size // 8)
 

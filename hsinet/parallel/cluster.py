@@ -79,10 +79,16 @@ def _memory_bytes(memory: object) -> int:
 
 
 def submit(cluster: Any, count: int) -> list[str]:
-    """Submit ``count`` jobs, and return the ids of those that the queue accepted. Raise InputError if none."""
+    """Submit ``count`` jobs, and return the ids of those that the queue accepted.
+
+    Raise ``InputError`` if it accepted none, and log a warning if it refused some.
+    """
     command = cluster.job_cls.submit_command
     if not shutil.which(command):
-        raise InputError(f"launcher.jobqueue needs {command}. Run hsinet on a login node.")
+        raise InputError(
+            f"launcher.jobqueue needs {command}, but that program was not found. "
+            "Run hsinet on a login node of the cluster."
+        )
     submissions: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()
 
     class ReportingJob(cluster.job_cls):
@@ -194,7 +200,8 @@ def connect(
         except KilledWorker as error:
             raise InputError(
                 "One task crashed every worker that tried it, most likely for lack of memory. "
-                "Give the workers more memory, or lower trainer.pack_gigabytes."
+                "Give the workers more memory, or lower trainer.pack_gigabytes (the memory for the fits that run "
+                "together), as in trainer.pack_gigabytes=1."
             ) from error
 
 
@@ -218,15 +225,19 @@ def _stop_when_jobs_end(client: Client, jobqueue: str, ids: list[str]) -> Iterat
             raise
         raise InputError(
             f"The jobs ({first_few(ids)}) ended before the work did. To see why, save their logs with "
-            "+launcher.job.log_directory=logs. If they ran out of time, raise launcher.job.walltime and run "
-            "the command again: a sweep or benchmark resumes."
+            "+launcher.job.log_directory=logs. If they ran out of time, raise the limit, as in "
+            "launcher.job.walltime=12:00:00, and run the command again. "
+            "A sweep or benchmark continues where it stopped."
         ) from error
     finally:
         finished.set()
 
 
 def _local_cluster(count: int) -> SpecCluster:
-    """Start a cluster of ``count`` worker processes on this machine. 0 is one for each GPU, or else each core."""
+    """Start a cluster of ``count`` worker processes on this machine.
+
+    A ``count`` of 0 means one worker for each GPU or, without GPUs, for each core.
+    """
     on_localhost = {"host": "127.0.0.1", **_NO_DASHBOARD}
     worker = on_localhost | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
     return SpecCluster(

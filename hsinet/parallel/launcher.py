@@ -28,7 +28,7 @@ def local(workers: int | None = None) -> Iterator[Executor]:
 def dask(**settings: Any) -> Iterator[Executor]:
     """Yield the workers of a Dask cluster. :func:`hsinet.parallel.cluster.connect` takes the settings."""
     if not (find_spec("distributed") and find_spec("dask_jobqueue")):
-        raise InputError("launcher=dask needs Dask. Install hsinet with its extra: hsinet[dask].")
+        raise InputError("launcher=dask needs Dask. Install it with: pip install 'hsinet[dask]'")
     from hsinet.parallel.cluster import connect
 
     with connect(**settings) as executor:
@@ -39,19 +39,20 @@ local.idle_rules = (  # type: ignore[attr-defined]
     IdleRule(
         "launcher.workers",
         lambda use: use.command != "extract",
-        "here, since models are fitted on all cores at once. Add launcher=dask, or set OMP_NUM_THREADS.",
+        "here, since models are fitted on all cores at once. Add launcher=dask, or limit the cores with "
+        "an environment variable, such as OMP_NUM_THREADS=4.",
     ),
 )
 dask.idle_rules = (  # type: ignore[attr-defined]
     IdleRule(
         "launcher.workers",
         lambda use: bool(use["launcher.address"]),
-        "on a running scheduler, which has its own workers.",
+        "with launcher.address, since a running Dask scheduler has its own workers.",
     ),
     IdleRule(
         "launcher.gpu launcher.job.*",
         lambda use: not use["launcher.jobqueue"],
-        "without a queue. Add launcher.jobqueue=slurm or pbs.",
+        "without a job queue. Add launcher.jobqueue=slurm or pbs.",
     ),
 )
 LAUNCHER_KINDS = Kinds({"dask": dask, "local": local}, ("launcher",))

@@ -1,1 +1,1 @@
-"""All of training: the engine and its Lightning module, packs, epochs, optimisers, graphs and cross-validation."""
+"""Training: the Lightning engine, packs (fits that train together), epochs, optimisers and cross-validation."""

@@ -45,7 +45,7 @@ class CrossValidation:
     def from_fits(
         cls, spec: ModelSpec, samples: Samples, folds: Sequence[Member], fitted: FitResults
     ) -> "CrossValidation":
-        """Collect the results from ``fitted``, whose members are the ``folds`` and then the refit on all rows.
+        """Collect the results from ``fitted``, whose fits are the ``folds`` and then the refit on all rows.
 
         Raises:
             InputError: If training diverged.
@@ -68,7 +68,7 @@ class CrossValidation:
     def importance(self) -> np.ndarray:
         """The importance of each band that the model reads, for each fold's model: (folds, targets, bands).
 
-        If no fold's model was kept, the refit on all rows counts as the only fold.
+        If no fold's model was kept, the refit on all rows is used as the only fold.
         """
         samples = self.samples
         folds = [fold for fold, _ in self.fold_states] or [Member(samples.known)]
@@ -79,9 +79,9 @@ class CrossValidation:
         return np.stack([_importance(model, samples.x[rows]) for model, rows in by_fold])
 
     def part(self, ids: np.ndarray | None = None) -> TaskModel:
-        """Return the refitted model in the form that is saved, as one task's part of a predictor.
+        """Return the refitted model as it is saved: the part of a predictor for one task (targets modelled together).
 
-        It includes prediction intervals from the held-out errors, the check for unusual spectra, and a record of the
+        It includes prediction intervals from the held-out errors, the check for unusual spectra, and a summary of the
         training rows, whose sample ids are ``ids``.
         """
         samples = self.samples
@@ -136,12 +136,12 @@ def describe_training(
     ids: np.ndarray | None,
     held: HeldOut | None,
 ) -> tuple[InputCheck, TrainingRecord]:
-    """Return what a saved model stores about its training rows: the check for unusual spectra, and their record.
+    """Return what a saved model stores about its training rows: the check for unusual spectra, and a summary of them.
 
     Args:
-        samples: The training data. Only rows with a target count.
+        samples: The training data. Only rows with a target are used.
         model: The fitted model.
-        start: The run folder from which the model was fine-tuned, if any. Its training record is included.
+        start: The run folder from which the model was fine-tuned, if any. The summary includes its training rows.
         ids: The rows' sample ids, if known.
         held: The held-out predictions of the first target, if there are any.
     """
@@ -178,5 +178,6 @@ def refuse_diverged(name: str, state: Mapping[str, Tensor], predictions: Sequenc
     """Raise ``InputError`` if the model called ``name`` has NaN weights, or predictions that are not finite."""
     if has_diverged(state, predictions):
         raise InputError(
-            f"Training {name} diverged: its weights or predictions are not finite. Lower model.lr."
+            f"Training {name} diverged: its weights or predictions are not finite. "
+            "Lower model.lr, as in model.lr=0.0001."
         )

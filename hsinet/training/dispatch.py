@@ -1,4 +1,4 @@
-"""Divide fits into packs, and run the packs where the launcher says: in this process, or on a cluster's workers."""
+"""Divide fits into packs (sets of fits that run together), and run them in this process or on a cluster."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class FitRequest:
-    """A request for several fits (members) of one model on one task. They may be fitted together in packs."""
+    """A request for several fits (members) of one model on one task. They may run together, in sets called packs."""
 
     settings: FitSettings
     samples: Samples
@@ -33,14 +33,14 @@ class FitRequest:
     done: Collection[int] = ()
 
     def job(self, chosen: Sequence[int]) -> PackJob:
-        """Return the job that fits the members with the numbers ``chosen`` as one pack."""
+        """Return the job that runs the fits (members) with the numbers ``chosen`` together."""
         keep = [position for position, index in enumerate(chosen) if index in self.keep]
         return PackJob(self.settings, self.samples, [self.members[index] for index in chosen], keep)
 
 
 @dataclass
 class Dispatcher:
-    """Divides fits (members) into packs and runs them: on the ``workers``, or without those in this process."""
+    """Divides fits into packs (sets that run together), and runs them on the ``workers`` or else in this process."""
 
     workers: "Workers | None" = None
     logs: Path | None = None  # where a logger writes
@@ -49,7 +49,9 @@ class Dispatcher:
     def fit(
         self, requests: Sequence[FitRequest], advance: Advance
     ) -> Iterator[tuple[int, list[int], FitResults]]:
-        """Fit all requests, and yield each pack as soon as it is done. ``advance`` receives the progress.
+        """Run all requested fits (members) in packs (sets that run together), and yield each pack when it is done.
+
+        ``advance`` receives the progress.
 
         Yields:
             The number of the pack's request, the numbers of its members in that request, and their results.
@@ -91,14 +93,14 @@ class Dispatcher:
     def fit_members(
         self, settings: FitSettings, samples: Samples, members: Sequence[Member], keep: Collection[int] = ()
     ) -> FitResults:
-        """Fit one model to each member's training rows, without a progress bar.
+        """Fit one model for each of ``members``, which give a fit's training rows and seed. No progress bar is shown.
 
         ``keep`` lists the numbers of the members whose fitted tensors are returned too.
         """
         return self.fit_all([FitRequest(settings, samples, members, keep)], lambda _: None)[0]
 
     def _plan_packs(self, requests: Sequence[FitRequest]) -> list[list[slice]]:
-        """Return, for each request, the slices of its members that form packs. With workers, a worker decides."""
+        """Return, for each request, the slices of its fits that run together. On a cluster, a worker decides."""
         if self.workers is None:
             return [
                 plan_packs(request.settings, request.samples, len(request.members)) for request in requests
@@ -131,7 +133,7 @@ def open_dispatcher(
     A cluster's workers are sent the Python files in ``config_dir``. ``logs`` is the folder for an experiment logger.
     """
     with build(launcher) as executor:
-        if isinstance(executor, ThreadPoolExecutor):  # no pool is needed, since one pack uses all cores
+        if isinstance(executor, ThreadPoolExecutor):  # no pool is needed, since fitting uses all cores
             yield Dispatcher(logs=logs)
             return
         for file in user_python_files(config_dir):
@@ -152,7 +154,7 @@ class _Call:
 
 
 def _plan_on_worker(settings: FitSettings, samples: Samples, members: int, workers: int) -> list[slice]:
-    """Divide ``members`` fits into packs. It runs on a worker, because that machine's memory and GPU set the limit.
+    """Divide ``members`` fits into packs (sets that run together), within the memory of the worker that runs this.
 
     A closed-form model is split further, so that each of the ``workers`` gets a pack. Networks are not split
     further: a pack's size can change the rounding, which training would then magnify.

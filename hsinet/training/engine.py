@@ -1,4 +1,4 @@
-"""Run fits with Lightning: decide how many fits (members) form a pack, and fit each pack in one ``Trainer.fit``.
+"""Run fits (members) with Lightning in packs: sets of fits that share one ``Trainer.fit``.
 
 On a GPU, packs of different shapes share one ``Trainer.fit``, each on its own CUDA stream, so that together they
 keep the GPU busy. A user's own LightningModule gets an ordinary Trainer instead, for one member at a time.
@@ -68,7 +68,7 @@ _LOADER_LOCK = threading.RLock()
 
 
 class PackJob(NamedTuple):
-    """One pack to fit: the arguments of :func:`fit_pack`."""
+    """One pack (a set of fits that run together): the arguments of :func:`fit_pack`."""
 
     settings: FitSettings
     samples: Samples
@@ -88,7 +88,7 @@ class FitResults:
 
     @classmethod
     def concatenate(cls, packs: Sequence["FitResults"]) -> "FitResults":
-        """Concatenate the results of several packs, with their members numbered consecutively."""
+        """Concatenate the results of several sets of fits (packs), with the fits numbered consecutively."""
         if len(packs) == 1:
             return packs[0]
         diagnostics: list[dict[str, np.ndarray]] = []
@@ -101,7 +101,7 @@ class FitResults:
 
 
 class _PackModule(LightningModule):
-    """The LightningModule that fits one pack for each of its models. One training step runs whole epochs."""
+    """The LightningModule that runs one pack (a set of fits) for each of its models. One step runs whole epochs."""
 
     def __init__(self, models: Sequence[TorchModel], jobs: Sequence[PackJob]) -> None:
         super().__init__()
@@ -113,7 +113,7 @@ class _PackModule(LightningModule):
 
     @property
     def loops(self) -> list[TrainingLoop]:
-        """The training loops of all packs of networks."""
+        """The training loops of all networks."""
         return [loop for training in self.trainings for loop in training.loops]
 
     def train_dataloader(self) -> Iterable[int]:
@@ -124,7 +124,7 @@ class _PackModule(LightningModule):
         """Give Lightning no optimiser, because each training loop has its own."""
 
     def on_train_start(self) -> None:
-        """Move each pack's data to the device. Fit closed-form models at once, and set networks up for training."""
+        """Move each job's data to the device. Fit closed-form models at once, and set networks up for training."""
         for model, job in zip(self.models, self.jobs, strict=True):
             pack = make_pack(job.samples, job.members, self.device, job.settings.trainer.cuda_graphs)
             self.packs.append(pack)
@@ -147,11 +147,11 @@ class _PackModule(LightningModule):
         self._collect()
 
     def curves(self) -> np.ndarray:
-        """Return each member's training and validation losses so far (members, epochs, 2), for use in callbacks."""
+        """Return each fit's training and validation losses so far (members, epochs, 2), for use in callbacks."""
         return self.trainings[0].curves()
 
     def close(self) -> None:
-        """Free every pack's CUDA graphs, even if that fails for one of them."""
+        """Free the CUDA graphs of every model's training, even if that fails for one of them."""
         with ExitStack() as every_pack:
             for training in self.trainings:
                 every_pack.callback(training.close)
@@ -163,7 +163,7 @@ class _PackModule(LightningModule):
 
 
 def fit_packs(jobs: Sequence[PackJob], advance: Advance) -> Iterator[FitResults]:
-    """Fit each job's pack, and yield the results in the order of the jobs.
+    """Run each job, which is a pack (a set of fits that run together), and yield the results in the jobs' order.
 
     On a GPU, consecutive packs of networks run at the same time if they fit in memory together.
     """
@@ -182,7 +182,7 @@ def fit_pack(
     keep: Collection[int] = (),
     advance: Advance | None = None,
 ) -> FitResults:
-    """Fit all ``members`` in one ``Trainer.fit``. If memory runs out, fit each half of them in turn.
+    """Run all fits (``members``) in one ``Trainer.fit``. If memory runs out, run each half of them in turn.
 
     The arguments and the result can be pickled, so this can run on a cluster's worker.
 
@@ -197,7 +197,7 @@ def fit_pack(
     if len(members) == 1:
         raise InputError(
             f"One {settings.spec.name} model of {len(samples.x):,} rows × {samples.x.shape[1]:,} bands does not "
-            "fit in memory. Make the model smaller, or keep fewer bands with preprocess.keep."
+            "fit in memory. Make the model smaller, or keep fewer bands, as in preprocess.keep=[[1000,1600]]."
         )
     half = len(members) // 2
     first = fit_pack(settings, samples, members[:half], [i for i in keep if i < half], advance)
@@ -211,9 +211,10 @@ def _fit(jobs: Sequence[PackJob], advance: Advance) -> list[FitResults]:
 
 
 def fit_models(models: Sequence[TorchModel], jobs: Sequence[PackJob], advance: Advance) -> list[FitResults]:
-    """Fit each model to its job's members in one ``Trainer.fit``, and return the results for each model.
+    """Run each job's fits (members) on that job's model in one ``Trainer.fit``, and return each model's results.
 
-    There may be several models only if all are networks. The time taken is divided by their numbers of members.
+    The models are fitted in place. There may be several only if all are networks. The time taken is shared among them
+    in proportion to their numbers of fits.
     """
     started = time.perf_counter()
     settings = jobs[0].settings
@@ -245,9 +246,10 @@ def fit_models(models: Sequence[TorchModel], jobs: Sequence[PackJob], advance: A
 def _collect_results(
     model: TorchModel, job: PackJob, pack: Pack, training: PackTraining | None
 ) -> FitResults:
-    """Return a fitted model's held-out predictions, diagnostics and wanted states. On a GPU, also free its memory.
+    """Return a fitted model's held-out predictions and diagnostics, and the tensors of the fits in ``job.keep``.
 
-    ``training`` is None unless the model is a pack of networks.
+    ``training`` is None unless the model is made of networks that trained together. On a GPU, the model's tensors are
+    then freed, so the model cannot be used again.
     """
     model.to(pack.x.device).eval()
     held_out, training_diagnostics = training.finish() if training else (model.predict_held_out(pack), {})
@@ -266,7 +268,7 @@ def _collect_results(
 def _fit_own_lightning(
     model: OwnLightningModel, pack: Pack, settings: TrainerSettings, callbacks: Sequence[Callback]
 ) -> None:
-    """Train a user's LightningModule in an ordinary Trainer, seeded by its member, and keep its best weights."""
+    """Train a user's LightningModule in an ordinary Trainer, with its fit's seed, and keep its best weights."""
     refuse_mixed_rows(model.body)
     training, validation = model.to(settings.device).prepare(pack)
     module = cast(LightningModule, model.module)
@@ -299,7 +301,7 @@ def _fit_own_lightning(
 
 
 def memory_budget(trainer: TrainerSettings) -> float:
-    """Return the bytes that packs in training may use.
+    """Return the bytes of memory that the fits which run at the same time may use.
 
     That is ``trainer.pack_gigabytes`` if set. Otherwise it is half the free memory, and on a CPU at most 2 GiB.
     """
@@ -311,7 +313,7 @@ def memory_budget(trainer: TrainerSettings) -> float:
 
 
 def plan_packs(settings: FitSettings, samples: Samples, members: int) -> list[slice]:
-    """Divide ``members`` fits into packs of about equal size, each of which stays within the memory budget."""
+    """Divide ``members`` fits into packs (sets that run together) of about equal size, within the memory budget."""
     model = settings.spec.build(samples.task)
     fit_in_memory = max(1, int(memory_budget(settings.trainer) // model.member_bytes(samples)))
     fastest = model.best_pack_size(settings.trainer.device) or members
@@ -366,9 +368,9 @@ def _concurrent_groups(jobs: Sequence[PackJob]) -> Iterator[list[PackJob]]:
 
 
 def _concurrent_pack_bytes(job: PackJob) -> int | None:
-    """Estimate the GPU memory of a job's pack in bytes, or return None if it cannot run together with others.
+    """Estimate the GPU memory of a job's fits in bytes, or return None if the job cannot run together with others.
 
-    Only packs of networks that use CUDA graphs and no callbacks can.
+    Jobs can run together only if they train networks with CUDA graphs and without callbacks.
     """
     trainer = job.settings.trainer
     if not (graphs.on_gpu(trainer.device) and trainer.cuda_graphs) or job.settings.callbacks:
@@ -387,10 +389,10 @@ def run_trainer(
     loaders: Sequence[Iterable[Any]] = (),
     **options: Any,
 ) -> None:
-    """Run one silent ``Trainer.fit``, and then restore the global settings that Lightning changes. It is
-    thread-safe.
+    """Run one silent ``Trainer.fit``, and then restore the global settings that Lightning changes.
 
     ``loaders`` are the training loader and an optional validation loader. ``options`` are further Trainer arguments.
+    The function is thread-safe.
     """
     default_options: dict[str, Any] = {
         "logger": False,
@@ -408,7 +410,7 @@ def run_trainer(
             benchmark=settings.benchmark,
             detect_anomaly=settings.detect_anomaly,
             callbacks=[lock, *callbacks],
-            plugins=[LightningEnvironment()],  # a pack is one process, also inside a Slurm job
+            plugins=[LightningEnvironment()],  # train in one process, also inside a Slurm job
             devices=1,
             enable_model_summary=False,
             enable_progress_bar=False,
@@ -458,9 +460,7 @@ class _LoaderLock(Callback):
 
 @contextmanager
 def _silence_and_restore() -> Iterator[None]:
-    """Silence Lightning's logs and warnings in this block, and afterwards restore the global settings that it
-    changes.
-    """
+    """Silence Lightning's logs and warnings in this block, and then restore the global settings that it changes."""
     logs = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
     levels = [log.level for log in logs]
     variables = {name: os.environ.get(name) for name in _ENVIRONMENT_VARIABLES}

@@ -1,13 +1,13 @@
-"""The epochs of a pack of networks: batches, steps, validation and early stopping.
+"""The epochs of a pack (networks that train together): batches, steps, validation and early stopping.
 
-:func:`run_epochs` drives every pack. A :class:`TrainingLoop` is the host's part: it starts epochs, reads their
-losses
-and drops the networks that have stopped. An :class:`Epoch` is the device's part, a function of fixed tensors.
+:func:`run_epochs` drives every pack. A :class:`TrainingLoop` is the part that Python runs on the CPU: it starts
+epochs, reads their losses and drops the networks that have stopped. An :class:`Epoch` is the device's part, a function
+of fixed tensors.
 
 Shuffling, dropout, updates, validation and keeping the best weights all happen on the device, so a GPU can replay an
 epoch as a CUDA graph. An epoch consists of *pieces*, functions that each become one graph. Three rules hold in every
-piece: no Python value changes from call to call, tensors are written to and never replaced, and nothing is copied
-from or to the host.
+piece: no Python value changes from call to call, tensors are written to and never replaced, and nothing is copied from
+or to CPU memory.
 """
 
 import math
@@ -29,8 +29,8 @@ from hsinet.training.optimizer import FusedUpdates, Updates, UpdateSettings, cli
 
 Piece = Callable[[], None]  # a part of an epoch, which can be captured as one CUDA graph
 PIECE_STEPS = 128  # a longer epoch repeats a piece of this many steps, which keeps its graphs small
-GPU_READ_EVERY = 10  # the epochs between two readings of the losses, each of which makes the host wait
-GPU_MIN_DROPPED = 16  # carrying fewer stopped networks along costs a GPU less than capturing new graphs
+GPU_READ_EVERY = 10  # the epochs between two readings of the losses, each of which makes the CPU wait
+GPU_MIN_DROPPED = 16  # for fewer stopped networks, computing them costs a GPU less than capturing new graphs
 # How many numbers are prepared at a time, to suit a CPU's cache: in training and in evaluation.
 _TRAINING_CHUNK_FLOATS = 2**17
 _EVALUATION_CHUNK_FLOATS = 2**20
@@ -39,7 +39,7 @@ _GPU_CHUNK_FACTOR = 64  # a GPU is faster with fewer and larger calls
 
 @dataclass(frozen=True, eq=False)
 class TrainingData:
-    """The spectra and targets of a pack of networks. All tensors but ``spectra`` have the network axis first."""
+    """The spectra and targets of networks that train together. Except in ``spectra``, axis 0 is the network."""
 
     spectra: Tensor  # (copies × rows, bands), not yet standardised; one copy unless members' spectra differ
     first_row: Tensor  # (networks, 1) the row of ``spectra`` at which each network's copy starts
@@ -77,7 +77,7 @@ class TrainingData:
         return (batch for chunk in rows.split(chunk_steps) for batch in self.inputs(chunk))
 
     def input_chunks(self, rows: Tensor, row_floats: int) -> Iterator[Tensor]:
-        """Yield the standardised spectra for row numbers (networks, rows), in chunks of rows that suit the cache.
+        """Yield the standardised spectra for row numbers (networks, rows), in chunks that fit in a CPU's cache.
 
         ``row_floats`` is how many numbers a network computes for one row.
         """
@@ -119,8 +119,8 @@ class NetworkPlan:
     key: int  # the seed of its random numbers
     rows: np.ndarray  # (all rows,) bool: the training rows
     validation_rows: np.ndarray  # (all rows,) bool: the rows for early stopping, if any
-    steps: int  # per epoch; the network skips any further steps that others in its pack take
-    recipe: UpdateSettings
+    steps: int  # per epoch; the network skips any further steps that the other networks take
+    recipe: UpdateSettings  # its optimiser settings
     activation: str
     dropout: float
     patience: int | None  # None without early stopping
@@ -190,7 +190,7 @@ class Epoch:
         batch_size: int,
         clip: float | None,
     ) -> None:
-        """Allocate the tensors that every epoch reuses, and build the pieces.
+        """Allocate the tensors that every epoch reuses, and build the pieces (the functions that run an epoch).
 
         Args:
             progress: The weights and losses, which the pieces change in place.
@@ -234,7 +234,7 @@ class Epoch:
         """Return the functions that together run one epoch, given each network's number of ``steps``."""
         pieces: list[Piece] = [self._begin]
         for start, stop in pairwise(sorted({0, *steps})):
-            # Networks with fewer rows run out of batches. Later steps leave out those at the end of the pack.
+            # Networks with fewer rows run out of batches. Later steps leave out those that come last.
             count = max(position + 1 for position, length in enumerate(steps) if length >= stop)
             full_pieces, remaining_steps = divmod(stop - start, PIECE_STEPS)
             if full_pieces:
@@ -245,7 +245,7 @@ class Epoch:
         return [_chain_pieces(pieces)] if max(steps) <= PIECE_STEPS else pieces
 
     def state(self) -> list[Tensor]:
-        """Return every tensor that a piece writes to and that a later piece or epoch reads."""
+        """Return every tensor that one part (piece) of an epoch writes to, and that a later part or epoch reads."""
         return [*self.progress.tensors(), *self.updates.state(), self.batches, self.cursor, self.loss_sum]
 
     def draw_rows(self) -> Tensor:
@@ -279,16 +279,14 @@ class Epoch:
         step_offsets = torch.arange(length, device=self.slots.device)
 
         def step(batch: Batch) -> tuple[Tensor, Tensor]:
-            """Train on one batch, and return the loss terms with their weights."""
+            """Train on one batch, and return its loss values with their weights."""
             terms, shares = self.net.training_terms(weights, batch)
             gradients = torch.autograd.grad(terms, trainable, shares, materialize_grads=True)
             update(clip_by_member(gradients, self.clip) if self.clip else gradients)
             return terms.detach(), shares
 
         def run() -> None:
-            """Train on the next ``length`` batches, add their losses to the epoch's sum, and advance the step
-            counter.
-            """
+            """Train on the next ``length`` batches, add their losses to the epoch's sum, and advance ``cursor``."""
             rows, draws = self.batches[:, :, :count].index_select(1, self.cursor + step_offsets)
             real = draws > 0
             batches = map(Batch, data.batches(rows, draws), *data.targets(rows, real), draws)
@@ -305,7 +303,7 @@ class Epoch:
     def _end(self) -> None:
         """End an epoch: validate, record the losses, and keep the weights of each network that has improved.
 
-        A network whose patience has run out no longer counts as improving.
+        Once a network has not improved for ``patience`` epochs, its later improvements are ignored.
         """
         progress = self.progress
         training = self.loss_sum / self.loss_rows
@@ -339,8 +337,9 @@ class BudgetEpoch(Epoch):
         self.padding = self.slots >= self.loss_rows[:, None]
 
     def draw_rows(self) -> Tensor:
-        """Draw this epoch's batches. A batch takes one random row from each of ``batch_size`` equal parts of the
-        rows.
+        """Draw this epoch's batches.
+
+        A network's rows are cut into ``batch_size`` equal parts, and each batch takes one random row from each part.
 
         Returns:
             (2, networks, slots): the row number at each position, and a random integer for it, which is 0 for
@@ -365,7 +364,7 @@ def _chain_pieces(pieces: Sequence[Piece]) -> Piece:
 
 @dataclass(frozen=True)
 class LoopSettings:
-    """The training settings that all networks of a pack have in common."""
+    """The training settings that are the same for all networks that train together."""
 
     epoch_class: type[Epoch]
     batch_size: int
@@ -389,7 +388,8 @@ class History:
     def add(self, training: float, validation: float, stale_epochs: float, patience: int | None) -> None:
         """Record one epoch's losses, unless the network has stopped already.
 
-        ``stale_epochs`` counts the epochs since the last improvement. It is infinite if the network has diverged.
+        ``stale_epochs`` is the number of epochs since the last improvement. It is infinite if the
+        network has diverged.
         """
         if self.stopped:
             return
@@ -403,12 +403,12 @@ class History:
 class TrainingLoop:
     """Trains several networks together, epoch by epoch, and writes their results back into ``parameters``.
 
-    A network's result is its best weights, or NaN if it diverged. Each network has its own random numbers and stops
-    by its own validation loss, so its result does not depend on the rest of the pack.
+    A network's result is its best weights, or NaN if it diverged. Each network has its own random numbers and stops by
+    its own validation loss, so its result does not depend on the other networks.
 
     A CPU reads the losses after each epoch, and drops a network as soon as it stops. A GPU reads them every few
-    epochs. It keeps computing stopped networks, and ignores the results, until they are half the pack and at least
-    ``GPU_MIN_DROPPED``.
+    epochs. It keeps computing stopped networks, and ignores the results, until they are half of all networks and at
+    least ``GPU_MIN_DROPPED``.
     """
 
     def __init__(
@@ -474,9 +474,10 @@ class TrainingLoop:
             self.uses_graphs = False
 
     def drop_stopped_networks(self) -> None:
-        """If enough epochs have passed, read their losses, and remove the stopped networks from the pack.
+        """If enough epochs have passed, read their losses, and remove the stopped networks from training.
 
-        With CUDA graphs, removing networks needs a new capture, so it waits until many have stopped.
+        Their best weights are written to ``parameters``. With CUDA graphs, removing networks needs a new capture, so
+        they are removed only when many have stopped.
         """
         if self.unread < self.read_every:
             return
@@ -496,8 +497,9 @@ class TrainingLoop:
                 self._build_epoch()
 
     def collect(self) -> None:
-        """Read the latest losses into ``histories``, and the best weights into ``parameters``. Training can
-        continue.
+        """Read the latest losses into ``histories``, and the best weights into ``parameters``.
+
+        Training can continue afterwards.
         """
         with self._on_stream():
             self._read_losses()
@@ -509,7 +511,7 @@ class TrainingLoop:
         """End training and free the CUDA graphs and their memory. Call it after an error too.
 
         Freeing a graph frees its stream's cuBLAS workspace (PyTorch issue 193402). A graph that was left to the
-        garbage collector could therefore crash the replay of a later pack on that stream.
+        garbage collector could therefore crash the replay of a later loop on that stream.
         """
         try:
             if self.stream is not None:
@@ -520,9 +522,7 @@ class TrainingLoop:
             torch.cuda.empty_cache()
 
     def _drop_graphs(self) -> None:
-        """Free the CUDA graphs now. They are in reference cycles, and would otherwise wait for the garbage
-        collector.
-        """
+        """Free the CUDA graphs now, because reference cycles would keep them until the garbage collector runs."""
         self.replayer.graphs.clear()
         self.epoch.pieces.clear()
 
@@ -552,7 +552,7 @@ class TrainingLoop:
                 )
 
     def _read_losses(self) -> None:
-        """Copy the losses of all unread epochs from the device into ``histories``, and step any host-side scheduler."""
+        """Copy the losses of all unread epochs from the device into ``histories``, and step any CPU scheduler."""
         if not self.unread:
             return
         recent = self.progress.recent[:, -self.unread :].tolist()
@@ -585,7 +585,7 @@ class TrainingLoop:
 
     @contextmanager
     def _on_stream(self) -> Iterator[None]:
-        """Run this block on the pack's CUDA stream, and without autocast's cache, which would keep outdated weights."""
+        """Run this block on this loop's CUDA stream, without autocast's cache, which would keep outdated weights."""
         caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
@@ -598,8 +598,8 @@ class TrainingLoop:
 def _sort_key(plan: NetworkPlan) -> tuple[object, ...]:
     """Return a key that sorts networks with the same activation and optimiser settings next to each other.
 
-    A learning rate that was chosen by tuning is left out, so that one member's targets cannot affect another's
-    position.
+    A learning rate that was chosen by tuning is left out, so that one fit's targets cannot affect the position of
+    another fit's networks.
     """
     recipe = plan.recipe
     lr = recipe.lr if recipe.chosen_by is None else 0.0

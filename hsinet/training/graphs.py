@@ -1,4 +1,4 @@
-"""Capture and replay training work as CUDA graphs, and share out the CUDA streams on which packs run at once."""
+"""Capture and replay training work as CUDA graphs, and provide the CUDA streams on which networks train at once."""
 
 import gc
 import traceback
@@ -37,7 +37,7 @@ def _streams(device: torch.device) -> Iterator[torch.cuda.Stream]:
     return cycle([torch.cuda.Stream(device) for _ in range(STREAMS)])
 
 
-@cache  # logs each reason once, and not for every pack of a sweep
+@cache  # logs each reason once, and not for every fit of a sweep
 def log_eager_fallback(reason: str) -> None:
     """Tell the user that a network trains without CUDA graphs, and why."""
     log.info(f"A network trains without CUDA graphs, which is slower, because {reason}.")
@@ -90,7 +90,7 @@ class Replayer:
             try:
                 self._replay(work)
             except BaseException as error:
-                # A notebook keeps the last error, whose frames would keep the graph after its pack has ended.
+                # A notebook keeps the last error, whose frames would keep the graph after training has ended.
                 traceback.clear_frames(error.__traceback__)
                 raise
 
@@ -103,7 +103,11 @@ class Replayer:
             graph.replay()
 
     def _warm_up(self, work: Callable[[], None]) -> None:
-        """Run ``work`` eagerly for the first time, and set ``refusal`` if it makes the host wait for the GPU."""
+        """Run ``work`` without a graph for the first time, and test whether it makes the CPU wait for the GPU.
+
+        If it does, it cannot be captured: ``refusal`` gets the reason, and ``work`` is run again from
+        the earlier state.
+        """
         before = self._copy_state()
         self.graphs[work] = None
         try:
@@ -119,7 +123,10 @@ class Replayer:
             work()
 
     def _capture(self, work: Callable[[], None]) -> None:
-        """Capture ``work`` as a graph, and set ``refusal`` unless its replay gives the same state as an eager call."""
+        """Capture ``work`` as a CUDA graph, and compare the graph's result with that of a direct call.
+
+        If they differ, ``refusal`` gets the reason, which turns graphs off. The tensors keep the direct call's result.
+        """
         before = self._copy_state()
         self.graphs[work] = graph = capture(work)
         graph.replay()
@@ -128,7 +135,7 @@ class Replayer:
         work()
         pairs = zip(replayed, self.state, strict=True)
         if not torch.stack([a.isclose(b, rtol=1e-6, atol=0, equal_nan=True).all() for a, b in pairs]).all():
-            self.refusal = "a replay differs from the same epoch without a graph"
+            self.refusal = "an epoch gives a different result with a graph than without one"
 
     def _copy_state(self) -> list[Tensor]:
         return [tensor.clone() for tensor in self.state]

@@ -1,8 +1,8 @@
 """Code that observes a fit: callbacks, the scores that a model logs in a user's Trainer, and experiment loggers.
 
-A user's callbacks are built anew for each fit, and refused if they cannot work on a pack of networks. Scores skip
-missing targets, and use float64. Each combination of settings is one run of a logger, with its hyperparameters and
-its learning curves.
+A user's callbacks are built anew for each fit, and refused if they cannot work on a pack (networks that train
+together). Scores skip missing targets, and use float64. Each combination of settings is one run of a logger, with its
+hyperparameters and its learning curves.
 """
 
 import sys
@@ -47,7 +47,10 @@ _OTHER_HOOKS = [
 
 
 def make_callback(node: Config, on_pack: bool) -> Callback:
-    """Build a Lightning callback from its config ``node``. With ``on_pack``, refuse one that cannot work on a pack."""
+    """Build a Lightning callback from its config ``node``.
+
+    ``on_pack`` means that many networks train together. A callback that cannot work then raises ``InputError``.
+    """
     try:
         callback = build(node)
     except TypeError as error:
@@ -56,7 +59,8 @@ def make_callback(node: Config, on_pack: bool) -> Callback:
         ) from error
     if not isinstance(callback, Callback):
         raise InputError(
-            f"{node['_target_']} is not a lightning.pytorch.Callback. Make it a subclass of that."
+            f"{node['_target_']} is not a lightning.pytorch.Callback. "
+            "Define it as class MyCallback(lightning.pytorch.Callback)."
         )
     reason = _reason_against_packs(callback) if on_pack else ""
     if reason:
@@ -70,7 +74,7 @@ def make_callback(node: Config, on_pack: bool) -> Callback:
 def _reason_against_packs(callback: Callback) -> str:
     """Return why a callback cannot work on networks that train together, or an empty string if it can."""
     if isinstance(callback, EarlyStopping):
-        return "one fold's loss would stop all folds. Set model.patience to stop each fold separately"
+        return "one fold's loss would stop all folds. To stop each fold separately, set model.patience, such as 30"
     if isinstance(callback, Checkpoint):
         return "no checkpoint is needed, since the run folder holds the model at its best epoch"
     if isinstance(callback, Timer):  # a Timer has batch hooks, but also stops at the end of an epoch
@@ -92,7 +96,7 @@ class Progress(Callback):
         self.reported = 0  # epochs
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        # A pack's step may hold several epochs.
+        # When many networks train together, one Trainer epoch may run several of their epochs.
         self._report(getattr(module, "epochs_done", self.reported + 1))
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -128,7 +132,10 @@ class EpochRecord(Callback):
             self.batch_losses.append(outputs["loss"].detach() * trainer.accumulate_grad_batches)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        """Record the epoch's losses. Stop if training has diverged, or has not improved for ``patience`` epochs."""
+        """Record the epoch's losses. Stop if training has diverged, or has not improved for ``patience`` epochs.
+
+        With ``patience``, also keep a copy of the best weights so far. A diverged module's parameters become NaN.
+        """
         epoch = len(self.losses)
         logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
         batches = self.batch_losses
@@ -154,15 +161,19 @@ class EpochRecord(Callback):
             module.load_state_dict(self.best)
 
     def history(self) -> dict[str, np.ndarray]:
-        """Return the losses (epochs, 2), the number of ``epochs`` up to the kept one, and each logged value's curve."""
+        """Return the ``losses`` (epochs, 2), each logged value's curve, and the number of ``epochs``.
+
+        That number includes all epochs up to the one whose weights the module keeps.
+        """
         names = sorted({name for logged in self.logged for name in logged})
         curves = {f"logged/{name}": [logged.get(name, np.nan) for logged in self.logged] for name in names}
         shown = {"losses": self.losses, "epochs": self.kept + 1, **curves}
         return {name: np.array(values) for name, values in shown.items()}
 
     def _handle_divergence(self, module: LightningModule) -> None:
-        """Mark the module as diverged by setting its parameters to NaN. Raise if missing targets are the likely
-        cause.
+        """Mark the module as diverged by setting its parameters to NaN.
+
+        Raise ``InputError`` instead if some targets are missing, since that is the likely cause.
         """
         if any(rows.tensors[1].isnan().any() for rows in (self.training, self.validation) if rows):
             raise InputError(
@@ -294,7 +305,7 @@ def learning_curves(diagnostics: Diagnostics) -> dict[str, np.ndarray]:
 
 
 def make_logger(settings: FitSettings, folder: Path, run_name: str) -> Logger:
-    """Build the experiment logger for one run, writing to ``folder``.
+    """Build the experiment logger for one run. It writes to ``folder``, which is created if needed.
 
     If the logger's config has a ``name`` or ``run_name`` that is null, it is set to ``run_name``.
     """

@@ -1,4 +1,4 @@
-"""Optimisers, schedules and gradient clipping, for a pack whose networks each have their own settings."""
+"""Optimisers, schedules and gradient clipping for a pack: networks that train together, each with its own settings."""
 
 import inspect
 import math
@@ -179,14 +179,14 @@ class UpdateSettings:
     lr: float
     weight_decay: float
     scheduler: str | SchedulerFactory | None = None
-    #: Extra weight decay that was derived from a member's targets. It is left out of comparisons: which networks share
-    #: an optimiser affects rounding, and so must not depend on another member's targets.
+    #: Extra weight decay that was derived from a fit's targets. It is left out of comparisons: which networks share
+    #: an optimiser affects rounding, and so must not depend on another fit's targets.
     auto_decay: float = field(default=0.0, compare=False)
-    #: The member whose tuning chose the learning rate, if any. For the same reason, its weights are updated separately.
+    #: The fit whose tuning chose the learning rate, if any. For the same reason, its weights are updated separately.
     chosen_by: int | None = field(default=None, compare=False)
 
     def make_optimizer_for(self, weights: Sequence[Tensor]) -> Any:
-        """Build the optimiser for these weights without ``auto_decay``, which the caller applies to each network."""
+        """Build the optimiser for these weights. The caller applies each network's extra decay, ``auto_decay``."""
         return make_optimizer(self.optimizer, weights, self.lr, self.weight_decay)
 
     def optimizer_with_all_decay(self, weights: Sequence[Tensor]) -> Any:
@@ -195,20 +195,20 @@ class UpdateSettings:
 
 
 class Updates(Protocol):
-    """The optimisers and schedulers of a pack of networks, which change the weights in place."""
+    """The optimisers and schedulers of networks that train together. They change the weights in place."""
 
     def make_update(self, step: int) -> Apply:
-        """Return the function that applies gradients from this ``step`` of an epoch until a network runs out of
-        steps.
+        """Return the function that applies gradients, for use from this ``step`` of an epoch on.
 
-        Networks that have no more than ``step`` steps in an epoch are not updated.
+        It updates only the networks that have more than ``step`` steps in an epoch. When one of them has taken its
+        last step, a new function is needed.
         """
 
     def begin_epoch(self, epoch: Tensor) -> None:
         """Set the learning rates for an epoch, if they come from a table on the device."""
 
     def end_epoch(self, losses: Sequence[float]) -> None:
-        """Step the schedulers that run on the host, given each network's latest loss."""
+        """Step the schedulers that run on the CPU, given each network's latest loss."""
 
     def keep(self, weights: Sequence[Tensor], positions: list[int]) -> None:
         """Continue with only the networks at these ``positions``, whose tensors are now ``weights``."""
@@ -220,7 +220,7 @@ class Updates(Protocol):
 def make_updates(
     weights: Sequence[Tensor], recipes: list[UpdateSettings], steps: list[int], epochs: int
 ) -> Updates:
-    """Return the optimisers of a pack: one fused update for all networks if possible, or else one optimiser each.
+    """Return the optimisers of several networks: one fused update for all if possible, or else one optimiser each.
 
     Fusing needs optimisers in ``FUSED``, and learning rates that are known in advance.
 
@@ -266,13 +266,16 @@ class FusedUpdates:
         steps: list[int],
         rates: dict[UpdateSettings, Tensor],
     ) -> None:
-        """Start with zero moments. ``rates`` holds each epoch's learning rate for the settings that have a
-        scheduler.
+        """Start Adam's moments at zero, and build the optimisers.
+
+        ``recipes`` and ``steps`` are each network's optimiser settings and steps per epoch. ``rates`` has each epoch's
+        learning rate, for the settings that have a scheduler.
         """
         self.recipes = recipes
         self.steps = steps
         self.rates = rates
         self.moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
+        # head_start is an optimiser's initial step count.
         starts = {
             recipe: recipe.make_optimizer_for(weights).defaults["head_start"] for recipe in set(recipes)
         }
@@ -280,7 +283,10 @@ class FusedUpdates:
         self._build_optimizers(weights)
 
     def _build_optimizers(self, weights: Sequence[Tensor]) -> None:
-        """Cut the weights and moments into runs, and build one optimiser on them for each distinct recipe."""
+        """Build one optimiser for each distinct set of optimiser settings (recipe).
+
+        The weights and Adam's moments are cut into runs: adjacent networks with the same settings and number of steps.
+        """
         keys = [
             (recipe, steps, recipe.chosen_by) for recipe, steps in zip(self.recipes, self.steps, strict=True)
         ]
@@ -328,7 +334,7 @@ class FusedUpdates:
         last_run = max(run for _, positions in calls for _, run in positions)
         sizes = self.run_sizes[: last_run + 1]
 
-        # auto_decay differs between the networks of a run, so it is applied here and not by the optimiser.
+        # auto_decay differs between networks that share an optimiser, so it is applied here instead.
         decay = self.decay * is_updated
         ones = torch.ones_like(is_updated)
         shrinkage = ones.clone()  # 1 - rate * decay
@@ -367,9 +373,7 @@ class FusedUpdates:
         self._build_optimizers(weights)
 
     def state(self) -> list[Tensor]:
-        """Return the tensors that an update changes, other than the weights: moments, step counts and learning
-        rates.
-        """
+        """Return the tensors other than the weights that an update changes: moments, step counts and learning rates."""
         return [
             *self.moments[0],
             *self.moments[1],
@@ -385,16 +389,16 @@ class FusedUpdates:
 
 
 class SeparateUpdates:
-    """Gives each network its own optimiser and scheduler. That is slower than fusing, but works with any torch
-    class.
+    """Gives each network its own optimiser and scheduler.
 
-    The methods are those of :class:`Updates`.
+    That is slower than one fused update for all networks, but works with any torch class. The methods are those of
+    :class:`Updates`.
     """
 
     def __init__(
         self, weights: Sequence[Tensor], recipes: list[UpdateSettings], steps: list[int], epochs: int
     ) -> None:
-        """Build each network's optimiser, on views of its part of the stacked ``weights``, and its scheduler."""
+        """Build each network's optimiser and scheduler. The optimiser changes its slice of ``weights`` in place."""
         self.steps = steps
         self.weights = [[weight[i].requires_grad_() for weight in weights] for i in range(len(recipes))]
         self.optimizers = [
@@ -404,7 +408,8 @@ class SeparateUpdates:
         if closure and closure.default is closure.empty:
             raise InputError(
                 f"{type(self.optimizers[0]).__name__} evaluates the loss by itself, which is not possible when "
-                "networks train together. Choose another model.optimizer, or write your own LightningModule."
+                "networks train together. Choose another optimiser, such as model.optimizer=adam, "
+                "or write your own LightningModule."
             )
         self.schedulers = [
             recipe.scheduler and make_scheduler(recipe.scheduler, optimizer, epochs)
@@ -426,7 +431,7 @@ class SeparateUpdates:
         return apply
 
     def begin_epoch(self, epoch: Tensor) -> None:
-        """Do nothing: the schedulers step on the host, at the end of each epoch."""
+        """Do nothing: the schedulers step on the CPU, at the end of each epoch."""
 
     def end_epoch(self, losses: Sequence[float]) -> None:
         """Step each network's scheduler, given that network's latest loss."""
@@ -445,4 +450,5 @@ class SeparateUpdates:
                 view.data = weight[position]
 
     def state(self) -> list[Tensor]:
+        """Return no tensors: these optimisers never run in a CUDA graph, so their state need not be listed."""
         return []

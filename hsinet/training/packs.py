@@ -1,4 +1,4 @@
-"""Set up a pack of networks for training: its data on the device, each network's plan, and the training loops.
+"""Set up a pack (fits, or members, that train together): its data, each network's plan, and the training loops.
 
 A pack trains in up to three stages. With ``model.tune``, trial networks first choose each member's *recipe*
 (learning rate, noise and weight decay) among those that ``recipe.py`` offers. The member's networks then train with
@@ -63,7 +63,7 @@ from hsinet.training.recipe import (
 )
 from hsinet.training.settings import FitSettings
 
-#: A fine-tuned model keeps its saved ridge regression unless that multiplies the squared training error by more.
+#: A fine-tuned model drops its saved ridge regression if that raises the squared training error above this ratio.
 _MAX_RIDGE_ERROR_RATIO = 1.5
 # The networks of ``mlp_blend``.
 _VIEW_BATCH_SIZE = 64
@@ -74,21 +74,28 @@ _CPU_VIEW_NETWORKS = 40  # how many train in one loop on a CPU, so that they fit
 def make_pack(
     samples: Samples, members: Sequence[Member], device: torch.device, cuda_graphs: bool = True
 ) -> Pack:
-    """Put the samples and each member's mask of training rows on the device. Rows without a target never train."""
+    """Return a pack: the samples on the device, with a mask of training rows for each fit (member).
+
+    Rows without a target are never training rows.
+    """
     train = np.stack([member.train for member in members]) & samples.known
     x, y, mask = (as_tensor(array, device) for array in (samples.x, samples.y, train))
     return Pack(samples, members, x, y, mask, partial(train_view_networks, cuda_graphs=cuda_graphs))
 
 
 class PackTraining:
-    """The training of all networks of one model's pack, from the choice of recipes to the held-out predictions.
+    """The training of a pack (one model's fits that train together), from tuning to the held-out predictions.
 
-    The constructor runs any trials of recipes. The caller then runs the ``loops``, and calls :meth:`finish`. On a
-    CPU there may be several loops, each with as many networks as fit in the cache.
+    The constructor runs any trials of recipes (learning rate, noise and weight decay). The caller then runs
+    the ``loops``, and calls :meth:`finish`. On a CPU there may be several loops, each with as many networks as
+    fit in the cache.
     """
 
     def __init__(self, model: NetworkModel, pack: Pack, settings: FitSettings) -> None:
-        """Initialise the networks, choose each member's recipe, and build the training loops."""
+        """Initialise the networks, choose the training settings of each fit (member), and build the training loops.
+
+        With ``model.tune``, this already trains the trial networks that compare the settings.
+        """
         self.model = model
         self.pack = pack
         self.trainer = trainer = settings.trainer
@@ -142,9 +149,11 @@ class PackTraining:
             )
 
     def _choose_recipes(self) -> None:
-        """Train each member's candidate recipes without one of its inner folds, and keep the best on that fold.
+        """Choose each fit's (member's) recipe: its learning rate, noise and weight decay.
 
-        The trials of all members train together. Those of one member share their initial weights and their batches.
+        Each candidate recipe trains one trial network without one inner fold, and the recipe with the lowest loss on
+        that fold is kept. The trials of all members train together. Those of one member share their initial weights
+        and their batches.
         """
         model = self.model
         device = self.pack.x.device
@@ -178,11 +187,11 @@ class PackTraining:
 
     @torch.no_grad()
     def finish(self) -> tuple[Tensor, dict[str, Any]]:
-        """After training, fit any ridge regressions to blend with, and predict each member's held-out rows.
+        """After training, fit any ridge regressions to blend with, and predict the held-out rows of each fit (member).
 
         Returns:
             The predictions (members, rows, outputs), which are valid only for held-out rows, and the diagnostics by
-            member: ``losses`` from :meth:`curves`, the number of ``epochs`` kept, and the record of its recipe.
+            member: ``losses`` from :meth:`curves`, the number of ``epochs`` kept, and its settings and errors.
         """
         model = self.model
         pack = self.pack
@@ -206,12 +215,12 @@ class PackTraining:
             predicted = model.blend_with_ridge(by_networks, views)
             ridge_shares = model.ridge_share.cpu().numpy()
 
-        on_host = zip(
+        on_cpu = zip(
             training_outputs.mean(1).cpu().numpy(), by_networks.cpu().numpy(), ridge_shares, strict=True
         )
         records = [
             as_diagnostic(self._resolved_settings(member) | member.describe_fit(*outputs))
-            for member, outputs in zip(self.members, on_host, strict=True)
+            for member, outputs in zip(self.members, on_cpu, strict=True)
         ]
         epochs = np.array([history.best_epoch + 1 for history in self.histories])
         return predicted, {"losses": self.curves(), "epochs": epochs, RECIPE_RECORD: records}
@@ -224,7 +233,10 @@ class PackTraining:
                 yield model.network_outputs(chunk, self.pack.y.dtype)
 
     def _held_out_by_networks(self) -> Tensor:
-        """Return each ensemble's mean prediction (members, rows, outputs). Only a member's held-out rows are valid."""
+        """Return the networks' mean prediction (members, rows, outputs) for each member (fit).
+
+        Only the values for a member's held-out rows are valid.
+        """
         pack = self.pack
         predicted = pack.y.new_zeros(len(pack.train), *pack.y.shape)
         rows, _ = padded_rows(~pack.train)
@@ -236,11 +248,11 @@ class PackTraining:
     def _drop_harmful_ridge(
         self, views: Sequence[Tensor], by_networks: Tensor, rows: Tensor, real: Tensor
     ) -> None:
-        """Give an inherited ridge regression zero weight wherever it clearly worsens the fit to the new training
-        rows.
+        """Give a saved ridge regression zero weight wherever it clearly worsens the fit to the new training rows.
 
         Fine-tuning does not retrain that regression, so it may not suit the new data. ``by_networks`` are the
-        networks' mean outputs for ``rows`` (members, rows). Only the rows that ``real`` marks count.
+        networks' mean outputs for ``rows`` (members, rows). A member is one fit. Only the rows that ``real`` marks are
+        used. ``views`` are the pretreated spectra that the regression reads.
         """
         model = self.model
         member = torch.arange(len(rows), device=rows.device)[:, None]
@@ -253,7 +265,7 @@ class PackTraining:
         model.remember(ridge_share=model.ridge_share * is_harmless)
 
     def _resolved_settings(self, member: "MemberPlan") -> dict[str, Any]:
-        """Return a member's repeat and fold, and the training settings that it used, with a value for each ``auto``."""
+        """Return one fit's repeat and fold, and the training settings that it used, with a value for each ``auto``."""
         plan = self.plans[member.first_network]
         recipe = member.recipe
         scheduler = recipe.updates.scheduler
@@ -273,7 +285,7 @@ class PackTraining:
         }
 
     def curves(self) -> np.ndarray:
-        """Return the training and validation losses so far (members, epochs, 2) of each member's first network.
+        """Return the training and validation losses so far (members, epochs, 2) of each fit's first network.
 
         They are NaN after a network has stopped.
         """
@@ -285,13 +297,15 @@ class PackTraining:
 
 
 class MemberPlan:
-    """How one member of a pack is trained: its recipe, and the inner folds that its networks leave out."""
+    """How one fit (member) is trained: its settings (recipe), and the inner folds that its networks leave out."""
 
     def __init__(
         self, model: NetworkModel, pack: Pack, index: int, data: TrainingData, max_epochs: int | None
     ) -> None:
-        """Resolve the ``auto`` settings of the pack's member number ``index``, and find the inner folds that it
-        needs.
+        """Resolve the ``auto`` settings of the fit (member) number ``index``, and find the inner folds that it needs.
+
+        A recipe is one choice of learning rate, noise and weight decay. Its pilot is the quick ridge regression that
+        chose the noise and the decay.
         """
         self.model = model
         self.pack = pack
@@ -328,28 +342,29 @@ class MemberPlan:
             self.scored_rows[pilot_rows(samples, member)] = True
 
     def choose_recipe(self, losses: Sequence[float]) -> None:
-        """Adopt the candidate recipe with the lowest of these validation ``losses``. A diverged trial's loss is NaN."""
+        """Adopt the candidate training settings (recipe) with the lowest of these validation ``losses``.
+
+        The loss of a candidate whose training diverged is NaN.
+        """
         self.inner_losses = {recipe.name: loss for recipe, loss in zip(self.candidates, losses, strict=True)}
         best = self.candidates[int(np.nan_to_num(losses, nan=np.inf).argmin())]
         self.recipe = replace(best, updates=replace(best.updates, chosen_by=self.index))
 
     def left_out(self, seed: int) -> np.ndarray:
-        """Return the mask (rows,) of the training rows that the ensemble's network number ``seed`` does not train
-        on.
+        """Return the mask (rows,) of the training rows that the ensemble's network number ``seed`` leaves out.
 
-        They are used for its early stopping, and to weigh it against the ridge regression. If neither is needed, no
-        row is left out.
+        Those rows are used for early stopping, and to find the network's weight in a blend with a ridge regression. If
+        neither is needed, no row is left out.
         """
         if self.validation_folds and (self.patience or self.blends_ridge):
             return self.validation_folds[seed % len(self.validation_folds)]
         return np.zeros_like(self.train)
 
     def network_plan(self, key: int, recipe: Recipe, left_out: np.ndarray) -> NetworkPlan:
-        """Return the plan of one network that trains with ``recipe`` on the member's rows, except those
-        ``left_out``.
+        """Return the plan of one network that trains on this fit's rows, except those ``left_out``.
 
-        ``key`` seeds its random numbers. An epoch is one pass over the rows if ``max_epochs`` is set, and otherwise
-        a share of ``model.steps``.
+        ``recipe`` has its optimiser settings and noise, and ``key`` seeds its random numbers. An epoch is one pass
+        over the rows if ``max_epochs`` is set, and otherwise a share of ``model.steps``.
         """
         rows = self.train & ~left_out
         count = int(rows.sum())
@@ -368,10 +383,10 @@ class MemberPlan:
         )
 
     def fit_ridge(self, views: Sequence[Tensor], by_networks: Tensor) -> State:
-        """Fit the member's ridge regression and its weight in the blend with the networks.
+        """Fit the ridge regression of this fit (member), and its weight in the blend with the networks.
 
         Args:
-            views: ``Preprocess.ridge_views`` of all rows, each (1 or members, rows, width).
+            views: Pretreated versions of all spectra (``Preprocess.ridge_views``), each (1 or members, rows, width).
             by_networks: (ensemble, rows, outputs) the networks' outputs for the ``scored_rows``, followed by padding.
 
         Returns:
@@ -413,7 +428,9 @@ class MemberPlan:
     def describe_fit(
         self, training_outputs: np.ndarray, held_out_outputs: np.ndarray, ridge_share: np.ndarray
     ) -> dict[str, Any]:
-        """Return the member's training and held-out errors without any ridge regression, for its recipe record.
+        """Return this fit's training and held-out errors without any ridge regression, for the report.
+
+        ``pilot_error`` is the held-out error of a quick ridge regression, which the training error is compared with.
 
         Args:
             training_outputs: The networks' mean outputs for the ``scored_rows``, followed by padding.
@@ -444,7 +461,7 @@ class MemberPlan:
 
 
 def class_weights(pack: Pack) -> Tensor:
-    """Return class weights (members, 1, classes) that balance the classes: 1 over each one's count of training rows."""
+    """Return weights (members, 1, classes) that balance each fit's classes: 1 / a class's training row count."""
     return 1 / (pack.train.to(pack.y.dtype) @ pack.y.nan_to_num()).clamp(min=1)[:, None]
 
 
@@ -473,7 +490,7 @@ def weighted_targets(
 def _training_data(
     model: NetworkModel, pack: Pack, spectra: Tensor, mean: Tensor, gain: Tensor
 ) -> TrainingData:
-    """Return the inputs and targets of a pack's networks. Standardised spectra are ``(spectra - mean) * gain``."""
+    """Return all networks' inputs and targets. Standardised spectra are ``(spectra - mean) * gain``."""
     known = pack.train[..., None] & ~pack.y.isnan()
     targets = weighted_targets(model, pack.y, known, class_weights(pack) if model.balanced else None)
     first_row = torch.arange(len(pack.train), device=pack.x.device)[:, None] % len(spectra) * len(pack.x)
@@ -498,7 +515,7 @@ def apply_augmentation(change: Change, x: Tensor) -> Tensor:
 
 
 def _add_augmented_copies(model: NetworkModel, pack: Pack, data: TrainingData) -> TrainingData:
-    """Return the data with several augmented and preprocessed copies of each member's training rows.
+    """Return the data with several augmented and preprocessed copies of each fit's training rows.
 
     The copies are made once, because preprocessing every batch would be slow. Without augmentation of the raw
     spectra, ``data`` is returned unchanged.
@@ -534,10 +551,12 @@ def train_view_networks(
 ) -> State:
     """Train the networks of ``mlp_blend``: for each view, one without each inner fold.
 
+    A view is one pretreatment and wavelength range of the spectrum.
+
     Args:
         y: (rows, outputs) standardised or one-hot.
         scores: (views, rows, width) each view's inputs.
-        pilots: Each view's pilot ridge regression, which sets its noise and weight decay.
+        pilots: The result of a quick ridge regression on each view, which sets its noise and weight decay.
 
     Returns:
         The weights (views × folds, ...).
@@ -583,8 +602,9 @@ def train_view_networks(
 
 
 def _view_data(scores: Tensor, y: Tensor, folds: int) -> TrainingData:
-    """Return the training data for ``folds`` networks on each view, whose inputs are ``scores`` (views, rows,
-    width).
+    """Return the training data for ``folds`` networks on each view (a pretreatment and wavelength range).
+
+    ``scores`` (views, rows, width) are the networks' inputs.
     """
     views, rows, width = scores.shape
     first_row = torch.arange(views * folds, device=y.device)[:, None] // folds * rows

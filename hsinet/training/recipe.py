@@ -41,16 +41,16 @@ Diagnostics = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Recipe:
-    """One member's training settings, with a number for each ``auto``."""
+    """The training settings of one fit's networks, with a number in place of each ``auto``."""
 
     updates: UpdateSettings
     noise: float  # the SD of the noise that is added to the inputs
-    pilot: Pilot | None = None  # None if no setting needed one
+    pilot: Pilot | None = None  # the result of a quick ridge regression; None if no setting needed it
     is_regularised: bool = True  # False if it does not use the pilot's noise and decay
 
     @property
     def name(self) -> str:
-        """A short label that tells this recipe from the others that are tried, such as ``lr 0.03, unregularised``."""
+        """A short label that tells these settings from the others that are tried: ``lr 0.03, unregularised``."""
         return f"lr {self.updates.lr:g}" + ("" if self.is_regularised else ", unregularised")
 
 
@@ -61,9 +61,10 @@ def resolve_auto_settings(
     scheduler: str | SchedulerFactory | None,
     inputs: Callable[[Tensor], Tensor],
 ) -> Recipe:
-    """Return a member's training settings, with a number for each learning rate, decay or noise that is ``auto``.
+    """Return one fit's training settings, with a number for each learning rate, decay or noise that is ``auto``.
 
-    ``inputs`` maps row numbers to the network's inputs (rows, width). It is called only if a pilot is needed.
+    The decay and the noise come from a pilot: a quick ridge regression on the training rows of the fit (``member``).
+    ``inputs`` maps row numbers to the network's inputs (rows, width), and is called only for the pilot.
     """
     samples = pack.samples
     optimizer, lr, decay = _optimizer_settings(model, member)
@@ -94,10 +95,10 @@ def _auto_learning_rate(model: NetworkModel, has_scheduler: bool) -> float:
 
 
 def recipes_to_try(model: NetworkModel, member: Member, resolved: Recipe) -> list[Recipe]:
-    """Return the recipes that ``model.tune`` compares: each learning rate, with and without the pilot's
-    regularisation.
+    """Return the recipes (combinations of learning rate, noise and weight decay) that ``model.tune`` compares.
 
-    Only settings that are ``auto`` vary. Without tuning, or when fine-tuning, the only recipe is ``resolved``.
+    Each learning rate is tried with the noise and decay of ``resolved``, and with no noise and almost no decay. Only
+    settings that are ``auto`` vary. Without tuning, or when fine-tuning, the only recipe is ``resolved``.
     """
     if not model.tune or model.fine_tuning:
         return [resolved]
@@ -116,22 +117,21 @@ def recipes_to_try(model: NetworkModel, member: Member, resolved: Recipe) -> lis
 
 
 def _optimizer_settings(model: NetworkModel, member: Member) -> list[Any]:
-    """Return a member's ``optimizer``, ``lr`` and ``weight_decay`` as the user set them. The last two may be
-    ``auto``.
-    """
+    """Return one fit's ``optimizer``, ``lr`` and ``weight_decay`` as the user set them, which may be ``auto``."""
     return [model.member_setting(member, name) for name in ("optimizer", "lr", "weight_decay")]
 
 
 def _has_auto_decay(model: NetworkModel, member: Member) -> bool:
-    """Return whether the member's weight decay comes from its pilot: it is ``auto``, and the optimiser is fused."""
+    """Return whether hsinet chooses a fit's weight decay: it is ``auto``, and the optimiser is Adam(W) or RMSprop."""
     optimizer, _, decay = _optimizer_settings(model, member)
     return decay == "auto" and optimizer in FUSED  # other optimisers may define weight decay differently
 
 
 def auto_decay(pilot: Pilot, rows: int, classes: bool) -> float:
-    """Return the weight decay for ``auto``: fixed for classes, and otherwise proportional to the pilot's error.
+    """Return the weight decay for ``auto``: fixed for classes, and otherwise proportional to ``pilot.error``.
 
-    It is lower for tables of more than ``PILOT_ROWS`` training ``rows``.
+    That is the held-out error of a quick ridge regression. The decay is lower for tables of more than ``PILOT_ROWS``
+    training ``rows``.
     """
     return (_CLASS_DECAY if classes else _DECAY_PER_ERROR * pilot.error) / table_size_factor(rows) ** 2
 
@@ -147,13 +147,13 @@ def epoch_steps(steps: int, rows: int) -> int:
 
 
 def pilot_rows(samples: Samples, member: Member) -> np.ndarray:
-    """Return the numbers of the rows for a member's pilot: a random sample of at most ``PILOT_ROWS`` training rows."""
+    """Return the rows for a fit's pilot (a quick ridge regression): at most ``PILOT_ROWS`` random training rows."""
     rows = np.flatnonzero(member.train & samples.known)
     return np.sort(np.random.default_rng([member.seed, PILOT_ROWS]).permutation(rows)[:PILOT_ROWS])
 
 
 def folds_to_choose_on(samples: Samples, member: Member) -> np.ndarray:
-    """Return each row's inner fold for a member. If its rows are all in one group, the folds split that group."""
+    """Return each row's inner fold for one fit. If it trains on only one group, the folds split that group."""
     folds = samples.inner_folds(member)
     if folds.max() > 0:
         return folds
@@ -161,8 +161,9 @@ def folds_to_choose_on(samples: Samples, member: Member) -> np.ndarray:
 
 
 def member_pilot(samples: Samples, member: Member, rows: np.ndarray, inputs: Tensor) -> Pilot:
-    """Run the pilot ridge regression on some of a member's ``rows``, whose network inputs are (rows, width).
+    """Run the pilot: a quick ridge regression whose penalty and error set a network's input noise and weight decay.
 
+    ``rows`` are some training rows of one fit (``member``), and ``inputs`` (rows, width) are their network inputs.
     Targets that are missing in different rows get separate pilots, and the result is their geometric mean.
     """
     folds = folds_to_choose_on(samples, member)[rows]
@@ -182,7 +183,7 @@ def member_pilot(samples: Samples, member: Member, rows: np.ndarray, inputs: Ten
 def relative_error(observed: np.ndarray, predicted: np.ndarray, classes: bool) -> float:
     """Return the RMSE of predictions (rows, outputs) in SDs of the target, or NaN if no target varies.
 
-    As in a pilot, several numeric targets give their geometric mean, and classes are pooled.
+    Several numeric targets give the geometric mean of their errors. The errors of classes are pooled.
     """
     if not len(observed):
         return math.nan
@@ -208,15 +209,18 @@ def is_underfitted(training_error: float, pilot_error: float) -> bool:
 
 
 def as_diagnostic(record: Mapping[str, Any]) -> np.ndarray:
-    """Encode a member's record as JSON in an array of bytes, because a sweep's journal can store only arrays.
+    """Encode one fit's settings and errors as JSON in an array of bytes, since a sweep saves only arrays for a fit.
 
-    A list in the record has one value for each numeric target.
+    A list in ``record`` has one value for each numeric target.
     """
     return np.frombuffer(json.dumps(record).encode(), np.uint8).copy()
 
 
 def _read_records(diagnostics: Sequence[Diagnostics], column: int) -> list[dict[str, Any]]:
-    """Decode each member's recipe record. Of each list in it, keep the value for the target number ``column``."""
+    """Decode the settings and errors that each fit stored as JSON in its diagnostics.
+
+    A list there has one value for each target. Only the value for the target number ``column`` is kept.
+    """
     records = [json.loads(fit[RECIPE_RECORD].tobytes()) for fit in diagnostics if RECIPE_RECORD in fit]
     return [
         {name: value[column] if isinstance(value, list) else value for name, value in record.items()}
@@ -225,7 +229,7 @@ def _read_records(diagnostics: Sequence[Diagnostics], column: int) -> list[dict[
 
 
 def recipe_table(targets: Sequence[str], diagnostics: Sequence[Diagnostics]) -> pd.DataFrame:
-    """Return the settings and errors of a network's fits, with a row for each target and member.
+    """Return the settings and errors of a network's fits, with a row for each target and fit.
 
     The table is empty for a model that is not a network.
     """
@@ -242,7 +246,7 @@ def fit_summary(diagnostics: Sequence[Diagnostics], column: int) -> dict[str, An
     Returns:
         An empty dict for a model that is not a network. Otherwise ``underfitted``, which is True if most folds are;
         ``made_of``, the mean weights of the network and its ridge regression; ``rmse_alone``, the held-out RMSE
-        without that regression (NaN if there is none); and ``recipe``, the recipes that the folds used.
+        without that regression (NaN if there is none); and ``recipe``, labels of the training settings used.
     """
     folds = pd.DataFrame(record for record in _read_records(diagnostics, column) if record["fold"] != "refit")
     if folds.empty:

@@ -23,10 +23,10 @@ _TEGRA = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    """The checked ``trainer`` settings: those of Lightning's Trainer options that work for a pack of networks.
+    """The checked ``trainer`` settings: those options of Lightning's Trainer that work for many networks at once.
 
-    Its other options assume one network that Lightning optimises. They would be ignored, or would stop a pack half
-    way.
+    The Trainer's other options assume one network that Lightning optimises. They would be ignored, or would stop the
+    training of all networks too early.
     """
 
     accelerator: str
@@ -71,7 +71,7 @@ class TrainerSettings:
 
     @property
     def device_type(self) -> str:
-        """``cpu`` or ``cuda``, for a run's record. A requested GPU is not checked, since it may be on a cluster."""
+        """``cpu`` or ``cuda``, to save with a run. A requested GPU is not checked, since it may be on a cluster."""
         if self.accelerator == "auto":
             return self.device.type
         return "cpu" if self.accelerator == "cpu" else "cuda"
@@ -80,8 +80,8 @@ class TrainerSettings:
 def resolve_device(accelerator: str) -> torch.device:
     """Return the device that ``trainer.accelerator`` selects on this machine: the CPU or a CUDA GPU.
 
-    If no GPU is usable, ``auto`` gives the CPU, and ``gpu`` or ``cuda`` raise ``InputError``. Apple's GPUs are never
-    used, because they lack float64.
+    If no GPU is usable, ``auto`` gives the CPU (with a warning if there is an unusable GPU), and ``gpu`` or ``cuda``
+    raise ``InputError``. Apple's GPUs are never used, because they lack float64.
     """
     check_choice("trainer.accelerator", accelerator, _ACCELERATORS)
     if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
@@ -91,7 +91,7 @@ def resolve_device(accelerator: str) -> torch.device:
         return current_gpu()
     if accelerator != "auto":
         raise InputError(
-            f"trainer.accelerator={accelerator}, but {problem} Use auto or cpu to run on the CPU."
+            f"trainer.accelerator={accelerator}, but {problem} To run on the CPU, set trainer.accelerator=cpu."
         )
     _note_unusable_gpu(problem)
     return CPU
@@ -142,7 +142,7 @@ def _gpu_problem() -> str | None:
     )
 
 
-@cache  # warns once, although every pack asks for its device
+@cache  # warns once, although every fit asks for its device
 def _note_unusable_gpu(problem: str) -> None:
     log.warning(f"Running on the CPU. {problem}")
 
@@ -176,7 +176,7 @@ class FitSettings:
         IdleRule(
             "logger logger.*",
             lambda use: use.lacks("out"),
-            "without a run folder to log to. Give out=.",
+            "without a run folder to log to. Give one, as in out=runs/first.",
             unless="logger=null",
         ),
     )

@@ -183,7 +183,7 @@ def test_python_state_outside_the_module_is_found_by_the_first_replay(machine, c
     with caplog.at_level(logging.INFO, "hsinet"):
         fit(configured(module=CountingElsewhere))
     assert len(machine.replays) == 1
-    assert "a replay differs" in caplog.text
+    assert "an epoch gives a different result with a graph" in caplog.text
 
 
 @pytest.mark.parametrize("graphs", [True, False])
