@@ -40,7 +40,7 @@ class BandSelection(HasPage):
     """The result of :func:`hsinet.bands`.
 
     Attributes:
-        study: The rows, tasks and folds that were used.
+        study: The rows, targets and folds that were used.
         columns: The positions of the bands that could be chosen.
         chosen: The result of the best bands, for each number of bands from 1 to ``n``.
         even: The result of evenly spaced bands, for each such number.

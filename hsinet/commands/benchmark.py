@@ -45,7 +45,11 @@ class Benchmark(Run):
 
     @cached_property
     def leaderboard(self) -> pd.DataFrame:
-        """A table with one row for each target and model: see :func:`hsinet.evaluation.comparison.compare_models`."""
+        """A table with one row for each target and model: its score, its interval and its tests against other models.
+
+        :func:`hsinet.evaluation.comparison.compare_models` describes those columns. The others give each model's
+        preprocessing, fit time and number of parameters, and how a network was trained.
+        """
         held = {name: self.held_out(name) for name in self.models}
         boards = [
             self._rank_on_target(dict(zip(held, target, strict=True)))
@@ -68,8 +72,8 @@ class Benchmark(Run):
     def _rank_on_target(self, models: Mapping[str, HeldOut]) -> pd.DataFrame:
         """Return the leaderboard's rows for one target.
 
-        If the rows fall into batches, the order and the tests use the errors within batches. ``score`` is always over
-        all rows.
+        If a column such as the date explains the target without spectra, the order and the tests use the errors within
+        its batches (the rows of one date). ``score`` is always over all rows.
         """
         settings = self.study.groups, self.config["benchmark"]["reference"], self.config["seed"]
         board = compare_models(models, *settings)
@@ -85,7 +89,7 @@ class Benchmark(Run):
 
     @cached_property
     def trials(self) -> pd.DataFrame:
-        """A table of the trials of all models that had settings to sweep."""
+        """A table with a row for each combination of settings that was tried, for all models that were tuned."""
         return self._concat_swept_tables("trials")
 
     def predictor(self, name: str) -> Predictor:
@@ -107,7 +111,10 @@ class Benchmark(Run):
         return leaderboard_answer(self.leaderboard, self.name, winners, self.config["benchmark"]["reference"])
 
     def _fold_diagnostics(self, name: str) -> Sequence[Sequence[dict[str, np.ndarray]]]:
-        """Return the diagnostics of the named model's outer fits, by task and then by fold."""
+        """Return the arrays that describe each outer fold's fit of the named model, such as its learning curve.
+
+        They are listed by task (the targets that are fitted together), and then by fold.
+        """
         return self.tuned[name].fold_diagnostics
 
     def page(self) -> Page:
@@ -146,7 +153,10 @@ class Benchmark(Run):
         }
 
     def _concat_swept_tables(self, table: str) -> pd.DataFrame:
-        """Stack the ``trials`` or ``choices`` tables of all swept models, with a ``model`` column."""
+        """Concatenate the ``trials`` or ``choices`` tables of all tuned models, with a ``model`` column.
+
+        ``trials`` lists the settings that were tried, and ``choices`` the setting that each outer fold chose.
+        """
         tables = {name: getattr(tuned, table) for name, tuned in self.tuned.items() if len(tuned.trials)}
         if not tables:
             return pd.DataFrame()
@@ -208,16 +218,22 @@ def benchmark(
         plan = suite_plan(suite, given, named, overrides, seeds, config_dir)
         return run_suite(plan, suite, reuse, config_dir, out, overwrite)
     if reuse:
-        raise InputError("--reuse takes the results of earlier suites, so it needs --suite or --seeds.")
+        raise InputError(
+            "--reuse takes results from an earlier benchmark that had --suite or --seeds, and needs one of those "
+            "flags too. Add one, such as --seeds 3, or leave out --reuse."
+        )
     config = space.base
     names = model_names(space, named or config["benchmark"]["models"], config["benchmark"]["reference"])
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
         study = given.read(config, band_choices(space, names))
         names = names if named else suitable_models(space, names, study)
+        # Refuse any setting that the user gave and that has no effect on these models.
         space.refuse_idle(names, given.flags | {"out": out, "model": named}, study.tasks)
         tuning = Tuning(
             space.sweep, study, [Search(space, [name], study.tasks) for name in names], config_dir
         )
+        # The journal stores finished fits, so that an interrupted call can resume. It is deleted after the run folder
+        # is complete.
         journal = until_published.enter_context(tuning.journal(out, given.flags))
         results = dict(zip(names, tuning.run(journal, folder.logs if folder else None), strict=True))
         order = rank_models(results, study.table.note, journal, partial(subtract_batch_means, study))

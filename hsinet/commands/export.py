@@ -19,7 +19,7 @@ from hsinet.runs.loading import load
 from hsinet.runs.replacing import Output
 
 _TOLERANCE = 1e-4  # the largest difference from predict; relative to the output's size where that is above 1
-# The file is checked on more spectra than it was traced on, to prove that their number is free.
+# The file is checked on more spectra than it was traced on, to prove that it accepts any number of rows.
 _CHECK_ROWS = 17
 
 
@@ -116,7 +116,7 @@ def export(
 
 
 def _to_exportable_module(predictor: object, run: Path | str) -> TrainedModel:
-    """Return a loaded model as a plain torch module. Refuse a run of ``select``, and a forest."""
+    """Return a loaded model as a plain torch module. Raise InputError for a run of ``select`` or a tree ensemble."""
     if not isinstance(predictor, Predictor):
         raise InputError(
             f"{run} is a selection, which ranks whole families, and cannot be exported. "
@@ -139,6 +139,7 @@ def _typical_spectra(predictor: Predictor, module: TrainedModel) -> np.ndarray:
     """Return simulated float32 spectra (rows, the module's bands) that vary as the training spectra did."""
     spectra = np.ones((_CHECK_ROWS, len(module.bands)), np.float32)
     for part, columns in zip(predictor.parts, module.columns.split(module.widths), strict=True):
+        # Each part of the model predicts some targets from some bands. Bands that no part uses stay at 1.
         used = part.input_check.used
         spectra[:, columns.numpy()[used]] = part.input_check.simulated(_CHECK_ROWS)[:, used]
     return spectra
@@ -162,7 +163,7 @@ def _in_onnxruntime(content: bytes, spectra: np.ndarray) -> np.ndarray:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
+    options.log_severity_level = 4  # only fatal errors
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     return np.vstack([session.run(None, {INPUT: rows})[0] for rows in (spectra, spectra[:1])])

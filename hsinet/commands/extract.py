@@ -122,7 +122,7 @@ def _write_index_maps(scans: Sequence[File], flags: ScanFlags, out: File, overwr
 
 
 def extract_for_model(
-    model: Any, scans: Sequence[File], flags: ScanFlags, given: TableInput, cure: str = ""
+    model: Any, scans: Sequence[File], flags: ScanFlags, given: TableInput, advice: str = ""
 ) -> tuple[Table, Extracted]:
     """Extract scans in the way that a saved model's training scans were, for that model to predict.
 
@@ -131,18 +131,19 @@ def extract_for_model(
         scans: The files or folders.
         flags: The user's references, masks and settings.
         given: The lab sheets to join to the table, and the conditions on its rows.
-        cure: A sentence to add to the error if no scan can be used.
+        advice: A sentence to add to the error if no scan can be used.
 
     Returns:
         The table, and the extraction's own result with its notes and failures.
     """
     extraction = model_extraction(model, scans, flags)
     extracted = extraction.refresh()
-    if cure and extracted.table.empty:
-        raise InputError(f"{extracted.failure_message()}\n{cure}")
+    if advice and extracted.table.empty:
+        raise InputError(f"{extracted.failure_message()}\n{advice}")
     if any(note.endswith(WAITING) for note in extracted.notes):
         extracted.notes.append(
-            "To review these scans, extract them to a table, run hsinet review, and then give that table."
+            "To review these scans, run hsinet extract SCANS --out spectra.csv, and then hsinet review spectra.csv. "
+            "Then give spectra.csv in place of the scans."
         )
     source = str(scans[0]) if len(scans) == 1 else "the set of scans"
     return _table_for_model(model, extraction, extracted, given, source), extracted
@@ -153,11 +154,13 @@ def table_with_shares(
 ) -> Table:
     """For a pixel classifier, add class shares to a table that ``extract`` wrote, by classifying its scans' pixels.
 
-    ``table`` was read from the file ``source``, with the lab sheets and conditions of ``given``. For any other kind
-    of model or source, ``table`` is returned unchanged.
+    A class's *share* is the fraction of a region's pixels that get this class. ``table`` was read from the file
+    ``source``, with the lab sheets and conditions of ``given``. For any other kind of model or source, ``table`` is
+    returned unchanged.
     """
     from hsinet.extraction.shares import classifies_pixels
 
+    # ``extract`` writes the column dead_pixels if the rows are regions, and not single pixels.
     if not (isinstance(source, File) and classifies_pixels(model) and "dead_pixels" in table.facts):
         return table
     file = Path(source).resolve()
@@ -173,11 +176,12 @@ def _table_for_model(
 ) -> Table:
     """Turn an extraction's result into the ``Table`` that a model predicts, and log the extraction's notes.
 
-    Class shares are added for a pixel classifier, and the lab sheets and conditions of ``given`` are applied.
-    ``source`` is the table's name in messages.
+    For a pixel classifier, each class's share of a region's pixels is added to ``extracted``. The lab sheets and
+    conditions of ``given`` are applied. ``source`` is the table's name in messages.
     """
     from hsinet.extraction.shares import add_shares, classifies_pixels
 
+    # The column dead_pixels is there if the rows are regions, and not single pixels.
     if classifies_pixels(model) and "dead_pixels" in extracted.table:
         add_shares(model, extraction, extracted)
     _log_result(extracted)
@@ -188,8 +192,7 @@ def _table_for_model(
 
 
 def scans_to_map(model: Any, source: File, flags: ScanFlags) -> tuple[Extraction, list[str], list[str]]:
-    """Prepare the scans that a model will map. Returns their extraction, their names, and notes on how they are
-    read.
+    """Prepare the scans whose pixels a model will predict. Returns their extraction, their names and notes.
 
     ``source`` is a cube or a folder, which is read as the model's training scans were. Or it is a table that
     ``extract`` wrote, whose own settings and corrections are used.
@@ -226,17 +229,22 @@ def _reopen_unedited(table: Path | str, config_dir: File | None) -> Extraction:
 
 
 def _write_table(table: Path, record: Record, scans: Mapping[str, ScanRows], result: Extracted) -> None:
-    """Write an extraction's table with its record, and the contact sheet that shows its masks."""
+    """Write an extraction's table with its record, and the contact sheet that shows its masks.
+
+    The *record* stores the settings and scans from which the table was made. The *contact sheet* is an HTML page with a
+    thumbnail of each scan.
+    """
     with ExtractOutput(table, record).writing() as draft:
         write_table(result.table, draft)
     write_contact_sheet(table, scans, result)
 
 
 def _check_replaceable(table: Path, record: Record, earlier: Record | None, overwrite: bool) -> None:
-    """Raise ``InputError`` if writing the extraction ``record`` over the existing ``table`` would lose anything.
+    """Raise ``InputError`` if replacing the existing ``table`` would lose anything.
 
-    Without ``overwrite``, the table must be unedited, and its record ``earlier`` must have the same settings and no
-    scan that ``record`` lacks.
+    A *record* lists the settings and scans of an extraction: ``record`` is the new one, and ``earlier`` the table's.
+    Without ``overwrite``, the table must be unedited, and ``earlier`` must have the same settings and no scan that
+    ``record`` lacks.
     """
     ExtractOutput(table, earlier or record, overwrite, [source.file for source in record.sources.values()])
     if overwrite or earlier is None:
@@ -247,23 +255,26 @@ def _check_replaceable(table: Path, record: Record, earlier: Record | None, over
     if result_settings(earlier) != result_settings(record):
         reason = "was made with other settings"
     elif gone:
-        reason = f"holds scans that are not named now ({first_few(gone)})"
+        reason = f"contains scans that this command was not given ({first_few(gone)})"
     else:
         return
     raise InputError(f"{table} exists and {reason}. Choose another --out, or add --overwrite.")
 
 
 def _is_gone(name: str, earlier: Record, record: Record) -> bool:
-    """Whether the scan ``name`` of the ``earlier`` extraction is missing from ``record``, or is now another file.
+    """Whether the scan ``name`` of the ``earlier`` extraction is missing from the new one, or is now another file.
 
-    A scan that was only moved is not gone.
+    ``record`` lists the scans of the new extraction. A scan that was only moved is not gone.
     """
     file = earlier.sources[name].file
     return name not in record.sources or (file.exists() and record.sources[name].file != file)
 
 
 def _keep_earlier_whole_roi(flags: ScanFlags, table: Path) -> ScanFlags:
-    """Return ``flags`` set to ``roi=whole`` if the existing ``table`` was made with it, as was the default in 0.1.0."""
+    """Return ``flags`` with ``roi=whole`` if the existing ``table`` was made with that setting, and log a note.
+
+    ``roi=whole`` averages the whole image, and was the default in hsinet 0.1.0.
+    """
     earlier = read_record(table)
     if earlier is None or earlier.settings.get("roi") != {KIND: "whole"}:
         return flags

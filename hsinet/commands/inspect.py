@@ -45,7 +45,11 @@ class Inspection(HasPage):
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """A row per scan: its PCA scores, its ``distance`` from the other scans, and whether it is ``odd``."""
+        """A row per scan: its PCA scores, its ``distance`` from the other scans, and whether it is ``odd``.
+
+        The distance is the larger of T² and Q, each divided by its limit. An odd scan has a data error or is an
+        outlier.
+        """
         columns: dict[str, np.ndarray] = {}
         for overview in self.overviews:
             prefix = f"{overview.tissue}_" if len(self.overviews) > 1 else ""
@@ -69,7 +73,10 @@ class Inspection(HasPage):
 
     @cached_property
     def spectra(self) -> pd.DataFrame:
-        """A row per group and band: the ``mean`` and ``sd`` of the group's ``scans``, without the odd ones."""
+        """A row per group and band: the ``mean`` and ``sd`` of the group's ``scans``.
+
+        Faulty scans and outliers are left out.
+        """
         frames = []
         for overview in self.overviews:
             bands = len(overview.bands)
@@ -105,7 +112,7 @@ class Inspection(HasPage):
         return self._answer
 
     def summary(self) -> pd.DataFrame:
-        """Return the number of scans and of odd scans in each of the first 12 groups."""
+        """Return the number of scans, and of odd scans (faulty, or outliers), in each of the first 12 groups."""
         return group_table(self.overviews, self.grouping).head(_MAX_LEVELS)
 
     def page(self) -> Page:
@@ -176,6 +183,7 @@ def inspect(
         scans = given.read(copy=False)
         if not len(scans.bands):
             scans.require_spectra()
+        # Number the samples. Rows with the same id are scans of one sample, and a row without an id is its own sample.
         samples = np.arange(len(scans))
         if scans.ids is not None:
             codes = pd.factorize(scans.ids)[0]
@@ -219,9 +227,11 @@ def _group_rows(table: Table, by: str | None) -> Grouping:
         codes, found = pd.factorize(table.labels(header))
         if len(found) > _MAX_GROUPS:
             raise InputError(
-                f"--by {by} gives {len(found):,} groups, and the limit is {_MAX_GROUPS:,}. Name another column."
+                f"--by {by} gives {len(found):,} groups, and the limit is {_MAX_GROUPS:,}. Give --by a column "
+                "with fewer values, such as the site or the date."
             )
         order = sorted(range(len(found)), key=lambda code: natural_key(found[code]))
+        # Renumber the groups in that order. The code -1 of an empty cell stays -1.
         codes = np.append(np.argsort(order), -1)[codes].astype(int)
         names = found[order].tolist()
     if (codes < 0).any():

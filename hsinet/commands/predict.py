@@ -119,7 +119,9 @@ def predict(
     """
     sources: list[Any] = list(inputs) if isinstance(inputs, list | tuple | Iterator) else [inputs]
     if bool(sources) == (watch is not None):
-        raise InputError("Name the tables or scans to predict from, or else a folder with --watch.")
+        raise InputError(
+            "Name the tables or scans to predict from, or else a folder with --watch FOLDER, but not both."
+        )
     if watch is None and (show or stop):
         raise InputError("The arguments show and stop are for watch. Add watch, or leave them out.")
     model = get_model(run, config_dir)
@@ -136,7 +138,7 @@ def predict(
     if sources and all(is_table):
         _refuse_flags(scan_files | {"plot-id": plot_id}, "is for scans, and the input is a table")
     design_columns = {"group": group, "block": block}
-    if isinstance(model, Predictor):
+    if isinstance(model, Predictor):  # any model except that of select
         _refuse_flags(design_columns, "is for a run of select, and this model predicts row by row")
         if all(part.model.task.classes for part in model.parts):
             _refuse_flags({"level": level}, "is for intervals, and this model predicts classes")
@@ -203,7 +205,8 @@ def _watch_folder(
 
     if not isinstance(model, Predictor):
         raise InputError(
-            "--watch takes a model of single spectra. A run of select ranks a whole table's families."
+            "--watch takes a model of single spectra, as hsinet train writes. A run of select ranks a whole table's "
+            "families."
         )
     if out is None:
         raise InputError("--watch needs a file for its results. Add --out results.csv.")
@@ -247,7 +250,7 @@ def _is_table(source: Source) -> bool:
 def _read_tables(
     model: Any, sources: list[Source], given: TableInput, config_dir: Path | str | None
 ) -> list[Table]:
-    """Read the tables to predict from, and note any that was extracted from another region than the training table.
+    """Read the tables to predict from, and add a note to each that has another kind of ROI than the training table.
 
     For a classifier of pixels, a table that ``extract`` wrote gets each class's share of the pixels in its scans.
     """
@@ -313,7 +316,7 @@ def _predict_tables(
             raise InputError("Families are ranked within one table. Put all the spectra in one file.")
         return model.predict(tables[0], level, **design_columns)
     predict_rows: Callable[[Predictor, Table, float], pd.DataFrame] = Predictor.predict
-    if model.scan_method and model.scan_method.pixels:
+    if model.scan_method and model.scan_method.pixels:  # the model was trained on single pixels
         from hsinet.extraction.shares import predict_regions
 
         predict_rows = predict_regions
@@ -328,13 +331,15 @@ def _predict_tables(
 def _with_ids(table: Table, several: bool) -> Table:
     """Return the table with an id for each row: its sample name, or else its row number.
 
-    If there are ``several`` tables, a row number gets the file's name as a prefix, so that the ids stay distinct.
+    If there are no sample names, ``table`` gets a note. If there are ``several`` tables, a row number gets the file's
+    name as a prefix, so that the ids stay distinct.
     """
     names = sample_names(table)
     if names is not None:
         return replace(table, ids=names)
     table.note(
-        f"{table.source} has no column of sample names, so rows are numbered from 0. Name one with --id."
+        f"{table.source} has no column of sample names, so rows are numbered from 0. If a column has the names, "
+        "add --id COLUMN."
     )
     if several:
         return replace(table, ids=np.array([f"{table.source}:{row}" for row in table.rows], object))

@@ -91,7 +91,7 @@ def rerun(
         overrides: Settings to add or replace. A recorded launcher, logger or ``_target_`` must be given again here.
         config_dir: Your own configs, if the run had any.
         overwrite: Replace a finished run at ``out``.
-        **arguments: Arguments of the command that the folder cannot hold, such as a DataFrame as ``table`` or your
+        **arguments: Arguments of the command that the folder cannot store, such as a DataFrame as ``table`` or your
             class as ``model``; and the new paths of files that have moved.
 
     Example:
@@ -119,6 +119,7 @@ def rerun(
     recorded_keys = set(map(key_of, called.get("overrides", ()))) - typed_keys
     with ExitStack() as stack:
         folder = Path(out or Path(stack.enter_context(TemporaryDirectory()), "run"))
+        # Do not refuse a setting of the first run, even if it has no effect now.
         with allow_idle_settings(recorded_keys):
             result = first.command(**called, out=folder, overwrite=overwrite)
         second = RecordedRun.read(folder)
@@ -134,7 +135,10 @@ def rerun(
 
 @contextmanager
 def _explain_errors_in(run: RecordedRun) -> Iterator[None]:
-    """Turn any error while reading a run's record, which the user may have edited, into an InputError."""
+    """Turn an error in reading a run's provenance.json or config.yaml into an InputError.
+
+    The user may have edited those files.
+    """
     try:
         yield
     except InputError:
@@ -142,12 +146,15 @@ def _explain_errors_in(run: RecordedRun) -> Iterator[None]:
     except (AttributeError, LookupError, TypeError, ValueError, yaml.YAMLError) as error:
         raise InputError(
             f"The provenance.json or config.yaml in {run.folder} is not as the run wrote it "
-            f"({type(error).__name__}: {error}). Put the original back."
+            f"({type(error).__name__}: {error}). Restore the original file."
         ) from error
 
 
 def _changed_data(run: RecordedRun, given: Mapping[str, Any]) -> list[str]:
-    """Return a sentence for each input file whose checksum has changed since the first run."""
+    """Return a sentence for each input file whose checksum has changed since the first run.
+
+    ``given`` has the arguments that the user gave to ``rerun``. A file there is checked in place of the recorded file.
+    """
     recorded = run.call.get("arguments", {"table": next(iter(run.checksums), None)})
     replaced = {
         name: source
@@ -176,7 +183,8 @@ def _as_sequence(value: Any) -> Sequence[Any]:
 def _changed_training_rows(first: RecordedRun, second: RecordedRun) -> list[str]:
     """Return a sentence if only one of two ``transfer`` runs could read the source model's training rows.
 
-    A refit is among the methods only if those rows are unchanged, so the two runs may choose different methods.
+    One method of transfer is a *refit*, which trains the model again on those rows. It is tried only if the rows are
+    unchanged, so the two runs may choose different methods.
     """
     first_error, second_error = (run.call.get(TRAINING_ROWS_ERROR) for run in (first, second))
     if first_error is None or second_error is None or bool(first_error) == bool(second_error):
@@ -184,7 +192,7 @@ def _changed_training_rows(first: RecordedRun, second: RecordedRun) -> list[str]
     reason = (second_error or first_error).partition(". ")[0].rstrip(".")
     if second_error:
         return [f"The first run could try a refit, and this run could not. {reason}."]
-    return [f"This run could try a refit, and the first run could not. Its reason was: {reason}."]
+    return [f"This run could try a refit, and the first run could not. The reason was: {reason}."]
 
 
 def _changed_code(first: RecordedRun, second: RecordedRun) -> list[str]:
@@ -199,7 +207,10 @@ def _changed_code(first: RecordedRun, second: RecordedRun) -> list[str]:
 
 
 def _changed_method(first: RecordedRun, second: RecordedRun, typed_keys: set[str]) -> list[str]:
-    """Return sentences on other possible causes of different results: settings, library versions, the device."""
+    """Return sentences on other possible causes of different results: settings, library versions, the device.
+
+    ``typed_keys`` names the settings that the user gave to ``rerun``. The launcher and the logger are not compared.
+    """
     old, new = (dict(flatten_config(run.config())) for run in (first, second))
     settings = [
         key

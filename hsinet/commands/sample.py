@@ -67,7 +67,7 @@ def sample(
         table: The scans to choose from, as a file or a DataFrame. Repeat scans count as one sample.
         n: The number of samples to pick.
         model: An earlier run, or its folder. With a run of ``train``, spectra unlike its training spectra are
-            preferred. With a run of ``select``, families that are near the limit of selection are preferred.
+            preferred. With a run of ``select``, families that are near the cut-off for selection are preferred.
         target: The columns of lab values that the table already has. By default they are the model's targets, or else
             the columns of ``join``. Samples with those values are picked only if no others are left.
         group: The column of groups to spread the picks over. By default it is a column named like family or clone.
@@ -99,9 +99,7 @@ def sample(
     scans = usable_scans(scans)
     samples, pool = sample_pool(scans, guide, column, group, as_list(target))
     if count > len(samples):
-        raise InputError(
-            f"-n {count} is more than the {len(samples):,} samples in {scans.source}. Ask for fewer."
-        )
+        raise InputError(f"-n {count} is more than the {len(samples):,} samples in {scans.source}. Lower -n.")
     picked, isolated = pick_samples(pool, count)
     if len(isolated):
         scans.note(
@@ -142,7 +140,8 @@ def _read_guide(run: Any, config_dir: Path | str | None) -> SamplingGuide:
     model = get_model(run, config_dir)
     if not isinstance(model, Predictor):
         raise InputError(
-            "This model of select comes without its ranking.csv. Give --model the whole run folder."
+            "This model of select comes without its ranking.csv. Give --model the whole run folder, as in "
+            "--model runs/select."
         )
     return SamplingGuide(model, targets=model.targets)
 
@@ -153,6 +152,7 @@ def _summary_sentences(picks: pd.DataFrame, samples: pd.DataFrame, column: str |
     if column is not None:
         words += f", from {picks['group'].nunique():,} of the {samples['group'].nunique():,} in {column!r}"
     if "distance" in picks:
+        # A distance above 1 means that a spectrum is unlike the model's training spectra.
         picked_outside = (picks["distance"] > 1).sum()
         all_outside = (samples["distance"] > 1).sum()
         subject = (

@@ -52,12 +52,13 @@ class Outcome:
     classes: bool
     counts: np.ndarray  # (groups,) the number of held-out rows
     losses: np.ndarray  # (groups,) the sum of squared errors, or the number of wrong classes
-    guess_losses: np.ndarray | None  # (groups,) the losses of the baseline guess; None in results of 0.2
-    inputs: list[str]  # the treatment of the spectra that each fold chose
+    # (groups,) the losses of predicting the mean or the commonest class; None in results of hsinet 0.2
+    guess_losses: np.ndarray | None
+    inputs: list[str]  # the preprocessing that each fold chose
     seconds: float  # for all of the table's targets
     published: Published | None
     place: tuple[int, int]  # the positions of the table and the target in the user's lists
-    fold_records: list[Arrays]  # how a network was trained in each fold; empty in results of 0.2
+    fold_records: list[Arrays]  # how a network was trained in each fold; empty in results of hsinet 0.2
     column: int  # the target's column in `fold_records`
 
     @property
@@ -72,7 +73,11 @@ class Outcome:
 
 
 def _verdict_vs_guess(seeds: Sequence[Outcome]) -> str:
-    """Return in words whether a model beats the baseline guess, over all seeds. Empty if no baseline was kept."""
+    """Return in words whether a model beats always predicting the mean or the commonest class.
+
+    ``seeds`` has the model's outcome for each seed, and their losses are summed. The result is "better", "within noise"
+    or "no better". It is empty if the baseline's losses were not stored.
+    """
     known = [
         (outcome.counts, outcome.guess_losses - outcome.losses)
         for outcome in seeds
@@ -90,8 +95,8 @@ def _test_against_reference(
     """Test each model against the reference, by a sign-flip test on the groups' losses summed over seeds.
 
     Returns:
-        By model, the q-value (Benjamini-Hochberg) and the verdict in words. There is no winner if the better model
-        does not beat the baseline guess, according to ``vs_guess``.
+        By model, the q-value (Benjamini-Hochberg), and "better", "worse" or "within noise" (not significant). The words
+        are "no winner" if even the better model does not beat a constant prediction, according to ``vs_guess``.
     """
     was_held_out = sum(outcome.counts for outcome in by_model[reference]) > 0
     losses = pd.DataFrame(
@@ -149,7 +154,11 @@ class Suite(HasPage):
         return pd.concat([board for board in boards if len(board)], ignore_index=True)
 
     def _rank_on_target(self, outcomes: Sequence[Outcome]) -> pd.DataFrame:
-        """Return the leaderboard's rows for one target of one table, from its outcomes sorted by model."""
+        """Return the leaderboard's rows for one target of one table, from its outcomes sorted by model.
+
+        An *outcome* has one model's held-out errors with one seed. A row has a model's mean score over the seeds, its
+        test against the reference model, and its comparison with a published score.
+        """
         by_model = {name: list(seeds) for name, seeds in groupby(outcomes, lambda outcome: outcome.model)}
         # A model that diverged with any seed is left out: its mean over the other seeds would be too good.
         by_model = {name: seeds for name, seeds in by_model.items() if len(seeds) == len(self.plan.seeds)}
@@ -225,7 +234,7 @@ class Suite(HasPage):
 
     @cached_property
     def _report(self) -> SuiteReport:
-        """The object that words the results, and draws the report and the tables for a paper."""
+        """The object that writes the conclusions, and makes the report and the tables for a paper."""
         models = [name for name in self.models if name in set(self.ranks["model"])]
         tables = SuiteTables(self.leaderboard, self.ranks, models, self.plan.reference, len(self.plan.seeds))
         return SuiteReport(tables, self._test_across_tables)
@@ -243,7 +252,11 @@ class Suite(HasPage):
         return self._report.page(self.notes)
 
     def write(self, folder: RunFolder, file: Path | str | None, config: Config) -> None:
-        """Fill the run folder. ``file`` is the suite file, and ``config`` is the config of any one fit."""
+        """Write the tables, the scores, the report, the files for a paper and the settings into the run folder.
+
+        ``file`` is the YAML file of ``--suite``, if any. ``config`` is the config of any one fit, and only gives the
+        device.
+        """
         folder.write_tables({"scores": self.scores, "leaderboard": self.leaderboard, "ranks": self.ranks})
         folder.write_json("metrics.json", self.metrics)
         self.page().write(folder.path / "report.html")
@@ -281,7 +294,7 @@ class Entry:
     suite_model: SuiteModel
     seed: int
     tuning: Tuning
-    key: str  # a digest that is equal for entries with identical results
+    key: str  # a hash that is equal for entries with identical results
     idle: dict[str, InputError]  # by key, the error for each setting that has no effect on this entry
 
     def __str__(self) -> str:
@@ -297,9 +310,11 @@ def run_suite(
     out: File | None,
     overwrite: bool,
 ) -> Suite:
-    """Fit and compare the models of a plan, which was read from ``file`` if there is one.
+    """Fit and compare the models of a suite, which is a benchmark over several tables and seeds.
 
-    An entry is not fitted again if an interrupted call, or one of the runs in ``reuse``, has already finished it.
+    ``plan`` lists the models, tables and seeds, and was read from ``file`` if there is one. An *entry* is one model on
+    one table with one seed. It is not fitted again if an interrupted call, or one of the runs in ``reuse``, has already
+    finished it. If ``out`` is given, the run folder is written there.
     """
     earlier = _read_reused_results([reuse] if isinstance(reuse, str | Path) else reuse or ())
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
@@ -311,9 +326,11 @@ def run_suite(
         ):  # hsinet 0.2 may have begun this suite, under another digest
             begun = digest("suite", _with_defaults_of_0_2(first).key)
             name = begun if has_journal(out, begun) else name
+        # The journal stores finished results, so that an interrupted call can resume. It is deleted after the run
+        # folder is complete.
         finished = until_published.enter_context(journal(out, name))
         if finished.fits:
-            log.info(f"Resuming: {len(finished.fits):,} results were there before the interruption.")
+            log.info(f"Resuming: {len(finished.fits):,} results were finished before the interruption.")
         finished.fits |= earlier
         outcomes = []
         notes: dict[str, None] = {}  # an ordered set
@@ -323,12 +340,17 @@ def run_suite(
             outcomes += _read_outcomes(entry, finished.fits[entry.key])
             notes |= dict.fromkeys(f"{entry.table.name}: {note}" for note in entry.tuning.study.table.notes)
             if not finished.fits[entry.key]["inputs"].size:
-                notes[f"Training {entry} diverged, so that model has no score there. Lower model.lr."] = None
+                notes[
+                    f"Training {entry} diverged, so that model has no score there. "
+                    "Lower the learning rate, as in model.lr=0.0001."
+                ] = None
             if folder:
                 write_pack(folder.path / RESULTS, entry.key, {entry.key: finished.fits[entry.key]})
         if not outcomes:
             finished.discard()
-            raise InputError("Training diverged with every model. Lower model.lr.")
+            raise InputError(
+                "Training diverged with every model. Lower the learning rate, as in model.lr=0.0001."
+            )
         suite = Suite(plan, outcomes, list(notes), Path(out) if out else None)
         if folder:
             suite.write(folder, file, first.tuning.searches[0].first[0].config)
@@ -336,7 +358,11 @@ def run_suite(
 
 
 def _make_entries(plan: Plan, config_dir: Path | str | None) -> Iterator[Entry]:
-    """Yield a suite's entries seed by seed, so that the tables of all seeds are never in memory together."""
+    """Yield the entries of a benchmark over several tables. An *entry* is one model on one table with one seed.
+
+    They are made seed by seed, so that the tables of all seeds are never in memory together. A setting that has no
+    effect raises InputError before the first entry is yielded.
+    """
     first = [
         entry
         for table in plan.tables
@@ -352,9 +378,14 @@ def _make_entries(plan: Plan, config_dir: Path | str | None) -> Iterator[Entry]:
 def _make_table_entries(
     plan: Plan, table: SuiteTable, seed: int, config_dir: Path | str | None
 ) -> list[Entry]:
-    """Read one table of a suite, and return an entry for each model that can be fitted to it with this seed."""
+    """Read one table of a suite, and return an entry for each model that can be fitted to it with this seed.
+
+    An *entry* is the work of validating one model on one table with one seed. Raises InputError if no model suits the
+    table's targets.
+    """
 
     def space(*layers: Sequence[str]) -> BenchmarkSpace:
+        """Return the settings from these lists of overrides, with this seed. A later list overrides an earlier one."""
         return BenchmarkSpace(list(merge_overrides(*layers, [f"seed={seed}"]).values()), config_dir)
 
     with error_prefix(table.name):
@@ -373,13 +404,16 @@ def _make_table_entries(
         with_classes = [samples.task.targets[0] for samples in study.tasks if samples.task.classes]
         for target, figure in table.published.items():
             if study.table.column(target) in with_classes and figure.score > 1:
-                raise InputError(f"The published accuracy of {target} is a share: write 0.78 for 78%.")
+                raise InputError(
+                    f"The published accuracy of {target} must be from 0 to 1: write 0.78 for 78%."
+                )
         entries = []
         for suite_model in plan.suite_models:
             model_space = spaces[suite_model.name]
             models = [suite_model.model]
             if suitable_models(model_space, models, study):
                 with error_prefix(suite_model.name):
+                    # The settings that have no effect on this model, each with its error.
                     idle = model_space.idle(models, table.given.flags | {"out": None}, study.tasks)
                     tuning = Tuning(
                         model_space.sweep, study, [Search(model_space, models, study.tasks)], config_dir
@@ -392,7 +426,10 @@ def _make_table_entries(
 
 
 def _with_defaults_of_0_2(entry: Entry) -> Entry:
-    """Return the entry with the network defaults of hsinet 0.2. An entry without a network is unchanged."""
+    """Return the entry (one model on one table with one seed) with the network defaults of hsinet 0.2.
+
+    An entry without a network is returned unchanged.
+    """
     tuning = next(entry.tuning.as_earlier_releases(), None)
     if tuning is None:
         return entry
@@ -400,7 +437,11 @@ def _with_defaults_of_0_2(entry: Entry) -> Entry:
 
 
 def _match_earlier_defaults(entries: Iterable[Entry], finished: Collection[str]) -> Iterator[Entry]:
-    """Yield the entries. A model with ``finished`` results from hsinet 0.2 keeps the defaults of 0.2."""
+    """Yield the entries (each is one model on one table with one seed), with older defaults where needed.
+
+    ``finished`` has the keys of the stored results. If hsinet 0.2 made a stored result of a model, that entry and the
+    model's later unfinished entries keep the defaults of 0.2, and get a note.
+    """
     begun = set()
     for entry in entries:
         name = entry.suite_model.name
@@ -408,7 +449,7 @@ def _match_earlier_defaults(entries: Iterable[Entry], finished: Collection[str])
         if earlier.key != entry.key and (earlier.key in finished or name in begun):
             begun.add(name)
             entry.tuning.study.table.note(
-                f"{name} has the defaults of hsinet 0.2, which made its earlier results."
+                f"{name} keeps the default settings of hsinet 0.2, since that version made its earlier results."
             )
             yield earlier
         else:
@@ -416,7 +457,11 @@ def _match_earlier_defaults(entries: Iterable[Entry], finished: Collection[str])
 
 
 def _refuse_idle(plan: Plan, first: Sequence[Entry]) -> None:
-    """Raise InputError for a setting of the suite, a table or a model that has no effect on any of its entries."""
+    """Raise InputError for a setting of the whole benchmark, of a table or of a model that has no effect anywhere.
+
+    ``first`` has the entries of the first seed: one for each model on each table. ``entry.idle`` names the settings
+    that have no effect on one entry.
+    """
     layers: list[Plan | SuiteTable | SuiteModel] = [plan, *plan.tables, *plan.suite_models]
     for layer in layers:
         covered = [
@@ -438,20 +483,26 @@ def _refuse_idle(plan: Plan, first: Sequence[Entry]) -> None:
 
 
 def _read_reused_results(runs: Iterable[File]) -> dict[str, Arrays]:
-    """Read the stored results of the suites in ``--reuse``, by entry key."""
+    """Read the stored results from the run folders of ``--reuse``.
+
+    Each result is that of one model on one table with one seed, and its key is a hash of the data and settings.
+    """
     results: dict[str, Arrays] = {}
     for run in runs:
         found = Journal(Path(run) / RESULTS).fits
         if not found:
-            raise InputError(f"--reuse {run} is not the run folder of a finished suite.")
+            raise InputError(
+                f"--reuse {run} is not the run folder of a finished suite (benchmark --suite or --seeds)."
+            )
         results |= found
     return results
 
 
 def _finish_entries(waiting: Iterable[Entry], finished: Journal, out: File | None) -> Iterator[Entry]:
-    """Fit the entries that ``finished`` lacks, and yield each entry once its result is there.
+    """Fit the entries that have no result yet, and yield each entry once its result is in ``finished``.
 
-    All entries share one cluster, which starts only if something must be fitted.
+    An *entry* is one model on one table with one seed. All entries share one cluster of workers, which starts only if
+    something must be fitted.
     """
     with ExitStack() as stack:
         dispatcher = None
@@ -467,7 +518,7 @@ def _finish_entries(waiting: Iterable[Entry], finished: Journal, out: File | Non
                 dispatcher = stack.enter_context(
                     open_dispatcher(entry.tuning.sweep.launcher, entry.tuning.config_dir, None)
                 )
-                if dispatcher.workers is not None:  # an entry alone has too few packs to fill a cluster
+                if dispatcher.workers is not None:  # one entry has too few jobs to keep all workers busy
                     threads = ThreadPoolExecutor(max(2, len(dispatcher.workers)))
                     ending.callback(threads.shutdown, cancel_futures=True)
             if threads:
@@ -481,7 +532,11 @@ def _finish_entries(waiting: Iterable[Entry], finished: Journal, out: File | Non
 
 
 def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: File | None) -> None:
-    """Cross-validate one entry, and record in ``finished`` each target's row counts and losses by group."""
+    """Cross-validate one entry, and record in ``finished`` each target's row counts and losses by group.
+
+    An *entry* is one model on one table with one seed. ``finished`` and ``fits`` are *journals*: stores of finished
+    work, from which an interrupted call resumes. How each fold's network was trained is stored too.
+    """
     log.info(f"Fitting {entry}.")
     tuning = entry.tuning
     study = tuning.study
@@ -512,7 +567,11 @@ def _fit(entry: Entry, dispatcher: Dispatcher, finished: Journal, out: File | No
 
 
 def _read_outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
-    """Return an outcome for each target from an entry's stored result. There are none if training diverged."""
+    """Return an outcome for each target from an entry's stored result. There are none if training diverged.
+
+    An *entry* is one model on one table with one seed, and an *outcome* has its held-out errors for one target. A
+    *task* is a set of targets that are fitted together.
+    """
     study = entry.tuning.study
     inputs = result["inputs"].tobytes().decode().splitlines()
     published = {study.table.column(target): figure for target, figure in entry.table.published.items()}

@@ -36,7 +36,7 @@ class Sweep(Run):
 
     @property
     def best(self) -> list[str]:
-        """The best setting's swept values, as overrides."""
+        """The best values of the settings that were varied, as overrides such as ``["model.lr=0.01"]``."""
         return self.tuned.winner.overrides
 
     @property
@@ -55,7 +55,10 @@ class Sweep(Run):
         return [verdict, *super()._verdicts()]
 
     def _fold_diagnostics(self, name: str) -> Sequence[Sequence[dict[str, np.ndarray]]]:
-        """Return the diagnostics of each outer fold's fit, by task and then by fold."""
+        """Return the arrays that describe each outer fold's fit, such as its learning curve.
+
+        They are listed by task (the targets that are fitted together), and then by fold.
+        """
         return self.tuned.fold_diagnostics
 
     def page(self) -> Page:
@@ -63,7 +66,10 @@ class Sweep(Run):
         return sweep_page(super().page(), self.trials, self.choices, self._loss_label())
 
     def _loss_label(self) -> str:
-        """Return the report's name for the loss by which the settings were compared."""
+        """Return the report's name for the loss by which the settings were compared.
+
+        "/ a guess's" means: divided by the same loss of a baseline that ignores the spectra.
+        """
         has_classes = [bool(samples.task.classes) for samples in self.study.tasks]
         if not any(has_classes):
             return "squared error / a guess's"
@@ -126,6 +132,7 @@ def sweep(
     with ExitStack() as until_published, run_folder(out, overwrite) as folder:
         config = space.base
         study = given.read(config, band_choices(space, space.models))
+        # Refuse any setting that the user gave and that has no effect on these models.
         space.refuse_idle(space.models, given.flags | {"out": out}, study.tasks)
         search = Search(space, space.models, study.tasks)
         if not search.has_choice:
@@ -133,11 +140,16 @@ def sweep(
                 f"There is nothing to sweep: {' '.join(search.lines)} gives only one distinct model."
             )
         tuning = Tuning(space.sweep, study, [search], config_dir)
+        # The journal stores finished fits, so that an interrupted call can resume. It is deleted after the run folder
+        # is complete.
         journal = until_published.enter_context(tuning.journal(out, given.flags))
         [tuned] = tuning.run(journal, folder.logs if folder else None)
         if tuned is None or (tuned.trials["status"] == "failed").all():
             journal.discard()
-            raise InputError("Training diverged with every setting. Try a lower model.lr.")
+            raise InputError(
+                "Training diverged with every setting. Try a lower learning rate, such as model.lr=0.0001."
+            )
+        # Raise InputError if all settings gave the same loss.
         refuse_ties([tuned.trials], study.table.note, journal)
         config = tuned.winner.config | {"sweep": config["sweep"] | {"params": search.lines}}
         name = "sweep" if len(space.models) > 1 else config["model"]["name"]

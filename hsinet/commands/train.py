@@ -48,12 +48,12 @@ from hsinet.training.settings import FitSettings, TrainerSettings
 class Run(HasPage):
     """The result of :func:`hsinet.train`: held-out predictions, their scores, and the model refitted on all rows.
 
-    A benchmark holds several models. ``predictions`` and ``metrics`` then cover all of them, while ``model`` and the
+    A benchmark has several models. ``predictions`` and ``metrics`` then cover all of them, while ``model`` and the
     report are about the first.
 
     Attributes:
         config: The run's settings.
-        study: The rows, tasks and folds that were used.
+        study: The rows, tasks and folds that were used. A *task* is a set of targets that are fitted together.
         models: By model name, the cross-validation of each task.
         folder: The run folder, if one was written.
     """
@@ -103,9 +103,9 @@ class Run(HasPage):
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """The scores, as ``metrics.json`` holds them.
+        """The scores, as they are written to ``metrics.json``.
 
-        These keys hold a dict by model and then by target:
+        These keys have a dict by model and then by target:
 
         - ``models``: the scores pooled over all held-out rows;
         - ``repeats``: the scores of each repeat of the cross-validation;
@@ -184,15 +184,19 @@ class Run(HasPage):
 
     @cached_property
     def outliers(self) -> pd.DataFrame:
-        """The samples with a suspect lab value or a suspect scan, as ``outliers.csv`` holds them."""
+        """The samples with a suspect lab value or a suspect scan, as ``outliers.csv`` lists them."""
         return suspects_table(self._diagnoses, self._samples.assign(id=lab_names(self.study.table)))
 
     @cached_property
     def _diagnoses(self) -> list[pd.DataFrame]:
-        """For each target, a table of every sample's error and distance under the first model, with the suspects."""
+        """For each target, a table of every sample's error under the first model, and of its spectral distance.
+
+        The table also marks the samples whose lab value or scan looks wrong.
+        """
         diagnoses = []
         for task in self.models[self.name]:
-            known = task.samples.known
+            known = task.samples.known  # the rows that have a lab value
+            # T², Q and the larger of the two, each divided by its limit.
             distances = np.full((3, len(self.study.table)), np.nan)
             x = task.samples.known_spectra(task.model.preprocess.columns)
             distances[:, known] = held_out_distances(x, self.study.groups[known])
@@ -205,7 +209,10 @@ class Run(HasPage):
         return sample_columns(self.study.table, self.study.group_names)
 
     def _counts(self, name: str) -> dict[str, dict[str, int]]:
-        """Count, by target, the rows and groups that the named model held out and, for PLS, the refit's components."""
+        """Return, by target, the numbers of rows and of groups that the named model held out.
+
+        For PLS, the result also has the number of components in the final fit on all rows.
+        """
         counts = {
             held.target: {
                 "rows": len(np.unique(held.rows)),
@@ -263,13 +270,18 @@ class Run(HasPage):
         if target not in self.study.targets[:DETAILED_TARGETS]:
             return None
         used = task.model.preprocess
+        # The mean spectrum of the rows that have a lab value.
         mean = task.samples.known @ task.samples.x / task.samples.known.sum()
         rows = self.importance[self.importance["target"] == target]
         beats_baseline = self.metrics["verdicts"][target]["vs_guess"] == "better"
         return importance_plot(rows, used.bands, mean[used.columns], beats_baseline)
 
     def _fold_diagnostics(self, name: str) -> Sequence[Sequence[dict[str, np.ndarray]]]:
-        """Return the diagnostics of the named model's fits, by task and then by outer fold, without the refit's."""
+        """Return the arrays that describe each outer fold's fit of the named model, such as its learning curve.
+
+        They are listed by task (the targets that are fitted together), and then by fold. The final fit on all rows is
+        left out.
+        """
         return [task.diagnostics[:-1] for task in self.models[name]]
 
     def answer(self) -> list[str]:
@@ -300,7 +312,10 @@ class Run(HasPage):
         ]
 
     def _scan_score_sentences(self) -> list[str]:
-        """Return a paragraph on the scores of predictions averaged by scan or sample, or none if there are none."""
+        """Return a list with one paragraph on the scores of the predictions after averaging by scan or sample.
+
+        The list is empty if no scan or sample has several rows to average.
+        """
         sentences = []
         for target, scores in list(self.metrics["by_scan"][self.name].items())[:DETAILED_TARGETS]:
             if "accuracy" in scores:
@@ -316,7 +331,7 @@ class Run(HasPage):
         return [" ".join(sentences)] if sentences else []
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        """Return the tables that the run folder holds, by file name without ``.csv``."""
+        """Return the tables to write into the run folder, by file name without ``.csv``."""
         tables = {"predictions": self.predictions, "outliers": self.outliers, "importance": self.importance}
         tables |= coefficients_table(self.model)
         if len(self.recipes):
@@ -325,7 +340,10 @@ class Run(HasPage):
 
     @cached_property
     def recipes(self) -> pd.DataFrame:
-        """The values that a network's ``auto`` settings took, with a row per model, target and fold or refit."""
+        """The training settings that each network used, such as the learning rate that ``auto`` chose.
+
+        There is a row per model, target and fold, and one for the final fit on all rows.
+        """
         tables = [
             recipe_table(task.samples.task.targets, [*folds, task.diagnostics[-1]]).assign(model=name)
             for name, tasks in self.models.items()
@@ -340,7 +358,7 @@ class Run(HasPage):
             folder: The run folder.
             command: The name of the command that made the run.
             given: The table and the columns that the user named.
-            flags: The command's other flags, for the record.
+            flags: The command's other flags, which are stored with the run.
         """
         # The tables come last, to lower the peak memory: the predictions are large, and stay cached.
         folder.write_json("metrics.json", self.metrics)
@@ -410,6 +428,7 @@ def train(
     with run_folder(out, overwrite) as folder:
         study = given.read(config)
         use = ConfigContext("train", config, given.flags | {"out": out}, study.tasks, FitSettings.idle_rules)
+        # Refuse any setting that the user gave and that has no effect on this model and table.
         refuse_idle(overrides, [use])
         validated = cross_validate(config, study, folder.logs if folder else None, config_dir)
         run = Run(config, study, {config["model"]["name"]: validated}, Path(out) if out else None)
@@ -426,7 +445,11 @@ def coefficients_table(model: Predictor) -> dict[str, pd.DataFrame]:
 
 
 def _component_counts(task: CrossValidation) -> dict[str, int]:
-    """Return, by target, the number of PLS components in the refitted model. It is empty for other models."""
+    """Return, by target, the number of PLS components in the refitted model. It is empty for other models.
+
+    ``task`` is the cross-validation of targets that were fitted together. Its last diagnostics are those of the refit,
+    the final fit on all rows.
+    """
     used = task.diagnostics[-1].get("components")
     if used is None:
         return {}

@@ -77,7 +77,11 @@ class Transfer(HasPage):
 
     @property
     def standards(self) -> pd.DataFrame:
-        """A row per target and standard scan, with its ``reference``, ``uncorrected`` and ``corrected`` values."""
+        """A row per target and standard scan, with its ``reference``, ``uncorrected`` and ``corrected`` values.
+
+        The *standards* are the samples from which the correction was learnt. The reference is the lab value, or the old
+        instrument's prediction. The corrected values are cross-validated.
+        """
         frames = []
         for outcome in self.outcomes:
             predictions = {
@@ -97,7 +101,7 @@ class Transfer(HasPage):
         return transfer_answer(self.outcomes, self.paired, self.forced)
 
     def summary(self) -> pd.DataFrame:
-        """Return a table of each method's cross-validated error on the standards."""
+        """Return a table of each correction's cross-validated error on the samples that were used for transfer."""
         return methods_table(self.outcomes)
 
     def page(self) -> Page:
@@ -226,7 +230,7 @@ def transfer(
 def _check_flags(
     run: Any, out: Any, old: Any, method: str | None, training: Any, join: Any, old_where: Any
 ) -> None:
-    """Refuse flags of ``transfer`` that contradict each other, and an ``out`` that holds the model itself."""
+    """Raise InputError if flags of ``transfer`` contradict each other, or if ``out`` contains the model itself."""
     if method is not None:
         check_choice("--method", method, dict.fromkeys(PAIRED_METHODS + LAB_METHODS))
         if old is None and method not in LAB_METHODS:
@@ -234,14 +238,19 @@ def _check_flags(
         if old is not None and method not in PAIRED_METHODS:
             raise InputError(f"--method {method} works from lab values. Leave out --old.")
     if training is not None and (old is None or method not in (None, "refit")):
-        raise InputError("--training is for a refit, which needs --old and no other --method. Leave it out.")
+        raise InputError(
+            "--training is for a refit (training the model again), which needs --old and no other --method. "
+            "Leave out --training."
+        )
     if old is not None and join is not None:
-        raise InputError("--join adds lab values, which a transfer with --old does not use. Leave one out.")
+        raise InputError(
+            "--join adds lab values, which a transfer with --old does not use. Leave out --join or --old."
+        )
     if old is None and old_where:
-        raise InputError("--old-where is for the table of --old. Add that, or leave it out.")
+        raise InputError("--old-where is for the table of --old. Add --old TABLE, or leave out --old-where.")
     source = run if isinstance(run, str | Path) else getattr(run, "folder", None)
     if source and out and Path(source).resolve().is_relative_to(resolve_output_path(out)):
-        raise InputError(f"--out {out} holds the model that is to be transferred. Choose another --out.")
+        raise InputError(f"--out {out} contains the model that is to be transferred. Choose another --out.")
 
 
 def _prepare_refits(
@@ -249,8 +258,10 @@ def _prepare_refits(
 ) -> dict[int, Refit]:
     """Return the settings and training data for the ``refit`` method, by position in ``model.parts``.
 
-    If the training rows cannot be found, the result is empty and ``table`` gets a note, so that the other methods are
-    still tried. It is an error only if the user asked for a refit, by ``method`` or by ``training``.
+    A *refit* trains the model again, so that it ignores what differs between the instruments. Each of ``model.parts``
+    predicts some of the targets. If the training rows cannot be found, the result is empty and ``table`` gets a note,
+    so that the other methods are still tried. If the user asked for a refit, by ``method`` or by ``training``,
+    InputError is raised instead.
     """
     if method not in (None, "refit"):
         return {}
@@ -265,7 +276,7 @@ def _prepare_refits(
             trainer = TrainerSettings.from_config(run.config["trainer"])
             study = run.study
         else:
-            raise InputError("The run holds its training rows. Leave out training=.")
+            raise InputError("The run already contains its training rows. Leave out the argument training=.")
         trainer = replace(trainer, accelerator="auto")
         return {
             number: Refit(

@@ -75,8 +75,8 @@ class Validation(HasPage):
         """The content of ``metrics.json``.
 
         ``models`` has the scores and ``counts`` the numbers of rows, by model and target. ``holds`` says for each
-        target whether the calibration holds (None if that is unclear), ``faults`` names the failed tests, and
-        ``confusion`` has the confusion matrices.
+        target whether the calibration is still accurate (None if that is unclear), ``faults`` names the failed tests,
+        and ``confusion`` has the confusion matrices.
         """
         checks = {check.held.target: check for check in self.checks}
         counts = {
@@ -100,7 +100,10 @@ class Validation(HasPage):
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
-        """A row per target and sample, with the lab value, the prediction, and the spectrum's ``distance``."""
+        """A row per target and sample, with the lab value, the prediction, and the spectrum's ``distance``.
+
+        A distance above 1 means that the spectrum is unlike the training spectra.
+        """
         frames = [
             prediction_rows(self._samples, self.name, check.held).assign(
                 distance=check.diagnosis["distance"].to_numpy()
@@ -111,13 +114,13 @@ class Validation(HasPage):
 
     @cached_property
     def outliers(self) -> pd.DataFrame:
-        """The samples with a suspect lab value or a suspect scan, as ``outliers.csv`` holds them."""
+        """The samples with a suspect lab value or a suspect scan, as ``outliers.csv`` lists them."""
         return suspects_table(
             [check.diagnosis for check in self.checks], self._samples.assign(id=lab_names(self.table))
         )
 
     def answer(self) -> list[str]:
-        """Return the report's conclusions as paragraphs: whether the calibration holds, and what to do if not."""
+        """Return the report's conclusions as paragraphs: whether the calibration is still accurate, and what to do."""
         return [
             *validation_answer(self.checks),
             *(shifted_spectra_warning(self.checks) or suspects_sentence(self.outliers)),
@@ -163,7 +166,7 @@ def validate(
     out: Path | str | None = None,
     overwrite: bool = False,
 ) -> Validation:
-    """Test whether a calibration still holds, on new samples that have both a spectrum and lab values.
+    """Test whether a calibration is still accurate, on new samples that have both a spectrum and lab values.
 
     Args:
         run: A run folder, the result of ``train`` or a similar command, or a loaded model.
@@ -171,8 +174,8 @@ def validate(
             was trained on are left out. It may also be a folder of scans, with the lab values in ``join``.
         target: The model's targets to test, by default all that the table has.
         level: The level of the prediction intervals whose coverage is tested, by default 0.9.
-        group: The column of families or other groups, whose rows the tests do not count as independent. By default it
-            is a column named like family with ten groups or more. ``"none"`` counts every sample.
+        group: The column of families or other groups, whose rows the tests do not treat as independent. By default it
+            is a column named like family with ten groups or more. ``"none"`` treats every sample as independent.
         id, join, sheet, where, encoding: How the table is read, as for :func:`hsinet.train`.
         overrides: ``["outliers=drop"]`` or ``["outliers=keep"]``, for data errors in the table.
         config_dir: A folder of your own Hydra configs, if the model is your own.
@@ -180,8 +183,8 @@ def validate(
         overwrite: Whether a finished run at ``out`` may be replaced.
 
     Returns:
-        The validation. ``.metrics["holds"]`` says for each target whether the calibration holds, ``.predictions`` has
-            the predictions beside the lab values, and ``.outliers`` the suspect samples.
+        The validation. ``.metrics["holds"]`` says for each target whether the calibration is still accurate,
+            ``.predictions`` has the predictions beside the lab values, and ``.outliers`` the suspect samples.
 
     Example:
         >>> import hsinet
@@ -200,7 +203,7 @@ def validate(
     refuse_checkpoint(model)
     if out is not None and Path(out, "model", "model.json").is_file():
         raise InputError(
-            f"--out {out} holds a saved model, which validate never replaces. Choose another --out."
+            f"--out {out} contains a saved model, which validate never replaces. Choose another --out."
         )
     given = TableInput(table, id, join, sheet, where, encoding)
     with run_folder(out, overwrite) as folder:
@@ -208,7 +211,7 @@ def validate(
         new = read.table
         note_other_region(model.scan_method, read.method, new)
         targets = targets_to_check(model, new, as_list(target))
-        parts = []  # each task's model, with those of its targets that are tested
+        parts = []  # each part of the model that predicts a tested target, with those targets
         for part in model.parts:
             task_targets = [name for name in part.model.task.targets if name in targets]
             if task_targets:
@@ -218,6 +221,7 @@ def validate(
         level = check_number("--level", 0.9 if level is None else level, least=0.5, below=1)
         new = screen_new_rows(new, parts, config["outliers"])
         group_names, groups = independent_units(new, group, targets)
+        # A part's record identifies the rows that it was trained on. Models of hsinet 0.1 have none.
         has_records = all(part.record for part, _ in parts)
         training_rows = np.zeros(len(new), bool) if has_records else _find_training_rows(run, new, targets)
         checks = []
@@ -239,6 +243,7 @@ def validate(
 
 def refuse_checkpoint(model: Predictor) -> None:
     """Refuse a model that was loaded from a Lightning checkpoint, because it stores no held-out errors."""
+    # The margins are the half-widths of the prediction intervals, which come from the held-out errors.
     if any(np.isnan(part.margins).any() for part in model.parts):
         raise InputError(
             "This model comes from a checkpoint, which has no held-out errors to compare with. Use hsinet predict, "
@@ -281,7 +286,8 @@ def _is_scan_or_folder(path: Path) -> bool:
 def _find_training_rows(run: Any, table: Table, targets: list[str]) -> np.ndarray:
     """Return a mask of the rows whose id and lab value are in the run's ``predictions.csv``.
 
-    That file is the only trace of the training rows of a model from hsinet 0.1, which stores no record of them.
+    A model from hsinet 0.1 does not store which rows it was trained on, so that file is the only way to find them.
+    ``table`` gets a note that warns of this.
     """
     table.note(
         "This model keeps no record of its training spectra. Make sure that this table has no training samples."

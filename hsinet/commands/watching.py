@@ -1,7 +1,7 @@
 """``hsinet predict --watch``: predict each file that arrives in a folder, and add its rows to a results file.
 
 The results file is the only record of what was done. It is replaced atomically, and each row names the file that it
-came from. So after a crash, a restart or an edit in Excel, exactly those files are predicted that it lacks.
+came from. So after a crash, a restart or an edit in Excel, exactly the files that have no rows are predicted.
 """
 
 import datetime
@@ -48,7 +48,7 @@ class ResultsFile:
 
     Args:
         path: The file.
-        model: The model's fingerprint. Rows that are already in the file must have the same one.
+        model: A short hash that identifies the model. Rows that are already in the file must have the same hash.
         folder: The watched folder.
     """
 
@@ -94,7 +94,10 @@ class ResultsFile:
         return rows
 
     def reload(self) -> bool:
-        """Read the results file again if another program has changed it. Returns whether it had changed."""
+        """Read the results file again if another program has changed it. Returns whether it had changed.
+
+        Raises ``InputError`` if the file has lost a needed column, or contains another model's results.
+        """
         state = self._size_and_time()
         if state == self._last_size_and_time:
             return False
@@ -102,10 +105,10 @@ class ResultsFile:
         rows, self._separator = _parse_results(text)
         if text.strip() and not {"id", *_SOURCE_COLUMNS} <= set(rows):
             raise InputError(
-                f"{self.path} has lost one of the columns id, file, modified and model. Put it back."
+                f"{self.path} has lost one of the columns id, file, modified and model. Restore that column."
             )
         if text.strip() and not set(rows["model"]) <= {self.model, ""}:
-            raise InputError(f"{self.path} holds the results of another model. Choose another --out.")
+            raise InputError(f"{self.path} contains the results of another model. Choose another --out.")
         self._last_size_and_time = state
         self._text = text if text.endswith(b"\n") or not text else text + b"\n"
         self._header = list(rows)
@@ -143,9 +146,10 @@ class ResultsFile:
         self.unsaved = []
 
     def _has_scan(self, file: str, name: str, distance: float) -> bool:
-        """Return whether the results already hold a scan with this id (``name``) and this ``distance``.
+        """Return whether the results already contain a scan with this id (``name``) and this ``distance``.
 
-        The row must come from the same file, or from a file of the same name that no longer exists and so was moved.
+        ``distance`` is from the training spectra, and distinguishes scans with the same id. The row must come from the
+        same file, or from a file of the same name that no longer exists and so was moved.
         """
         earlier = [
             known
@@ -196,9 +200,9 @@ def _scan_key(file: str, name: str) -> tuple[str, object]:
 
 
 def _scan_signatures(rows: pd.DataFrame) -> list[float]:
-    """Return a number for each row of results that tells different scans with the same id apart.
+    """Return a number for each row of results that distinguishes different scans with the same id.
 
-    It is the distance from the training spectra, or else the region's share of a class, or else NaN.
+    It is the distance from the training spectra, or else the share of the region's pixels in one class, or else NaN.
     """
     headers = ["spectral_distance", "distance", *rows.filter(regex="^share_")]
     cells = next((rows[header] for header in headers if header in rows), pd.Series(np.nan, rows.index))
@@ -227,7 +231,7 @@ class Watcher:
         inputs: Collection[Path],
     ) -> None:
         if not Path(folder).is_dir():
-            raise InputError(f"--watch {folder} is not a folder. Make it first.")
+            raise InputError(f"--watch {folder} is not a folder. Create the folder first.")
         if Path(out).suffix.lower() != ".csv":
             raise InputError(
                 f"--watch adds rows to a CSV file, but --out {out} is not one. End its name in .csv."
@@ -239,6 +243,7 @@ class Watcher:
         self._show = show
         self._inputs = [file.resolve() for file in inputs]
         self._results = ResultsFile(resolve_output_path(out), _fingerprint(model), Path(folder).resolve())
+        # Photographs are predicted only by a model of at most three wavelengths, such as red, green and blue.
         takes_pictures = all(len(set(part.input_check.bands.wavelengths)) <= 3 for part in model.parts)
         self._inbox = Inbox(
             self._results.folder,
@@ -265,6 +270,7 @@ class Watcher:
             log.info(f"Watching {self._inbox.folder}. Press Ctrl-C to stop.")
             with suppress(KeyboardInterrupt):
                 for arrivals in self._inbox.watch(stop):
+                    # If a lab sheet or a reference was changed, try the failed files again.
                     if input_times != self._input_times():
                         input_times = self._input_times()
                         self._inbox.retry_refused()
@@ -277,10 +283,15 @@ class Watcher:
                     self._report_failures()
             self._save(at_once=True)
         if self._results.unsaved:
-            log.warning(f"{out} lacks the last rows. The same command will add them.")
+            log.warning(
+                f"The last rows could not be written to {out}. Run the same command again to add them."
+            )
 
     def _predict_file(self, arrival: Arrival) -> None:
-        """Predict one file and queue its rows, unless it is already in the results. A failure is only recorded."""
+        """Predict one file, show its new rows and queue them for saving. A file that is in the results is skipped.
+
+        An error is not raised, but stored in ``self.failures``. Each note is logged only the first time that it occurs.
+        """
         name = arrival.file.relative_to(self._inbox.folder).as_posix()
         name = name.encode(errors="backslashreplace").decode()  # it may be in another encoding than UTF-8
         moment = datetime.datetime.fromtimestamp(arrival.modified / 1e9).astimezone()
@@ -343,7 +354,9 @@ class Watcher:
             if time.monotonic() - since > _REPORT_DELAY_SECONDS:
                 del self._unreported[name]
                 if file.exists():
-                    log.warning(f"No result for {name}, until it changes: {self.failures[name]}")
+                    log.warning(
+                        f"No result for {name}. It is tried again when it changes. {self.failures[name]}"
+                    )
                 else:
                     del self.failures[name]
 
@@ -358,6 +371,7 @@ def _fingerprint(model: Predictor) -> str:
     """Return a short hash that identifies a fitted model. It starts with a letter, so that Excel keeps it as text."""
     digest = hashlib.sha256("".join(model.targets).encode())
     for part in model.parts:
+        # The half-widths of the prediction intervals and the mean training spectrum differ between fitted models.
         digest.update(part.margins.tobytes() + part.input_check.domain.mean.tobytes())
         if part.model.task.classes:  # a classifier has no margins
             digest.update(repr((type(part.model).__name__, list(part.model.task.classes))).encode())

@@ -37,7 +37,8 @@ def importance_plot(rows: pd.DataFrame, bands: Bands, mean: np.ndarray, is_skill
         rows: The target's rows of ``importance.csv``.
         bands: The bands of the table.
         mean: (bands,) the mean spectrum.
-        is_skilled: Whether the model is clearly better than a guess. If not, the caption warns.
+        is_skilled: Whether the model is clearly better than always predicting the mean or the most common class.
+            If not, the caption warns.
     """
     target = rows["target"].iloc[0]
     importance = rows["importance"].to_numpy()
@@ -72,13 +73,13 @@ def importance_plot(rows: pd.DataFrame, bands: Bands, mean: np.ndarray, is_skill
 def bands_answer(
     scores: pd.DataFrame, enough: Bands, skills: Sequence[Skill], keep: str, group_column: str | None
 ) -> list[str]:
-    """The paragraphs that open the report of ``bands``.
+    """The paragraphs that open the report of ``bands``: which few bands to use, and how well they predict.
 
     Args:
         scores: As ``scores.csv``.
         enough: The smallest set of bands that predicts about as well as the best set.
-        skills: For each target, the graded held-out predictions from those bands.
-        keep: The setting that makes ``train`` use only those bands.
+        skills: For each target, the held-out predictions from the bands ``enough``, and what they are good for.
+        keep: The setting that makes ``train`` use only the bands ``enough``.
         group_column: The column of the held-out groups, or None for single samples.
     """
     unseen = f"new {group_column} groups" if group_column else "new samples"
@@ -87,7 +88,7 @@ def bands_answer(
     most = scores.loc[scores["method"] == CHOSEN, "count"].max()
     if all(skill.vs_guess != "better" for skill in skills):
         by_all = [target for target, rows in by_target.items() if rows.at[FULL, "vs_guess"] == "better"]
-        full = f"does predict {join_names(by_all)}: try a larger -n" if by_all else "does not either"
+        full = f"does predict {join_names(by_all)}: allow more bands with -n" if by_all else "does not either"
         reason = (
             f"With up to {_count_of_bands(most)}, no choice predicts {join_names(list(by_target))} clearly better "
             f"than a guess for {unseen}. The full spectrum {full}."
@@ -97,13 +98,15 @@ def bands_answer(
     named = f"{_count_of_bands(len(enough))}: {join_names(enough.headers)}{unit}"
     mark = joint_mark([skill.mark for skill in skills])
     if len(skills) == 1:
-        use = f"A model of them is {skills[0].use_and_error}."
+        use = f"A model of these bands is {skills[0].use_and_error}."
     else:
-        use = uses_by_target(skills, "a model of them")
+        use = uses_by_target(skills, "a model of these bands")
     more = f"More bands, up to {most}, gain little." if len(enough) < most else ""
     if any(map(_loses_accuracy, by_target.values())):
         mark = Mark.NO if mark is Mark.NO else Mark.LIMITED
-        more = f"With so few bands, accuracy is lost. {more or 'A larger -n may do better.'}"
+        more = (
+            f"With so few bands, accuracy is lost. {more or 'Allow more bands with -n: they may do better.'}"
+        )
     if mark is Mark.NO:
         opening = Verdict(mark, f"Do not rely on even the best {named}.", use, more)
     else:
@@ -156,12 +159,13 @@ def bands_page(
         "Each fold chose its own bands from its training rows, and was scored on its held-out rows. The model of a few "
         "bands is a ridge regression, or a linear discriminant for classes. It uses no other band, not even for "
         "preprocessing. The model of the full spectrum is tuned PLS, or LDA. The advised count is the smallest whose "
-        "error is within 5% of the lowest error. It was picked on these scores, so its score is a little too good."
+        "error is within 5% of the lowest error. That count was picked on these scores, so its own score is a little "
+        "too good."
     )
     sensor = (
         "The scores are for bands as narrow and as precise as this table's. A real sensor may do worse, above all "
-        "where two chosen bands lie close together: the setting spacing keeps them further apart. A band that few "
-        "folds chose can be replaced by others."
+        "where two chosen bands lie close together: a setting such as spacing=30 (in nm) keeps them apart. "
+        "A band that few folds chose can be replaced by others."
     )
     plots = [_score_plot(str(target), rows) for target, rows in targets[:DETAILED_TARGETS]]
     limits = limits_in_words([_main_metric(rows)[0] == "accuracy" for _, rows in targets])
@@ -182,7 +186,7 @@ def _target_paragraph(target: str, rows: pd.DataFrame, unseen: str) -> str:
     ``rows`` has the scores, indexed by method. ``unseen`` names what was held out, such as "new samples".
     """
     if rows.at[CHOSEN, "vs_guess"] != "better":
-        return f"They do not predict {target} clearly better than a guess."
+        return f"These bands do not predict {target} clearly better than a guess."
     metric, name = _main_metric(rows)
     errors = _error_by_method(rows)
     shown = rows[metric].map("{:.1%}".format if metric == "accuracy" else format_value)
@@ -203,7 +207,7 @@ def _error_by_method(rows: pd.DataFrame) -> pd.Series:
 
 
 def _loses_accuracy(rows: pd.DataFrame) -> bool:
-    """Whether the chosen bands have notably more error than the full spectrum, in one target's scores."""
+    """Whether the chosen bands have over 10% more error than the full spectrum, in one target's scores."""
     errors = _error_by_method(rows)
     return bool(errors[CHOSEN] > _NEAR_FULL * errors[FULL])
 
@@ -261,6 +265,7 @@ def _wavelength_axis(axes: "Axes", bands: Bands) -> np.ndarray:
             for value in round_values
             if nm[0] <= value <= nm[-1]
         }
+        # The gap before the next tissue is 15% of the range of all wavelengths.
         start = places[part][-1] + 0.15 * (np.ptp(bands.wavelengths) or 1)
     axes.set_xticks(list(ticks), list(ticks.values()))
     axes.set_xlabel(f"{label}: {', then '.join(shorten_name(name, 16) for name in bands.tissues)}")

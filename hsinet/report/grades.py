@@ -83,7 +83,10 @@ def limits_in_words(classes: Sequence[bool]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Skill:
-    """The held-out predictions for one target, with the grade that they earn."""
+    """The held-out predictions for one target, with their grade: what the model is good for, such as ranking.
+
+    A *guess* is the baseline that always predicts the mean, or the most common class.
+    """
 
     held: HeldOut
     groups: np.ndarray  # (samples,) the group of each sample; groups are independent of each other
@@ -96,21 +99,29 @@ class Skill:
 
     @cached_property
     def judged(self) -> HeldOut:
-        """The predictions that are graded: as deviations from their batch's mean if there are batches."""
+        """The predictions that are graded.
+
+        If a column such as the date explains the target, the predictions and the lab values are taken as deviations
+        from the mean of their batch (the rows of one date).
+        """
         return self.batches.within(self.held) if self.batches else self.held
 
     @cached_property
     def judged_scores(self) -> dict[str, float]:
+        """The scores that decide the grade. They are computed within batches, such as dates, if there are any."""
         return self.scores if self.judged is self.held else self.judged.scores()
 
     @cached_property
     def grade(self) -> Grade:
-        """The grade of the predictions. It is the lowest grade unless they are clearly better than a guess."""
+        """What the model is good for. It is the lowest grade unless the model clearly beats predicting the mean.
+
+        For classes, the model must clearly beat predicting the most common class.
+        """
         return self._grade(1.0) if self.vs_guess == "better" else NOTHING
 
     @property
     def mark(self) -> Mark:
-        """The grade's mark, or a warning if the scores look useful but may be chance."""
+        """The symbol (✓, ! or ✗) of the grade. It is ! if the scores look useful but may be chance."""
         is_uncertain = self.vs_guess == "within noise" and self._grade(1.0) > NOTHING
         return Mark.LIMITED if is_uncertain else self.grade.mark
 
@@ -135,7 +146,11 @@ class Skill:
         return f"With more samples, the model may prove {lower.words(bool(self.held.classes))}."
 
     def _grade(self, factor: float) -> Grade:
-        """The grade that the predictions would earn if their mean loss were multiplied by ``factor``."""
+        """The grade that the predictions would earn if their mean loss were multiplied by ``factor``.
+
+        A grade says what a model is good for: measuring, ranking, rough screening or nothing. It follows from kappa for
+        classes, and from the RPD for numbers. A batch is the rows of one date, site or the like.
+        """
         overall = self.scores
         within = self.judged_scores
         if self.held.classes:
@@ -144,14 +159,14 @@ class Skill:
             return grade_of(1 - factor * (1 - agreement), classes=True)
         grade = grade_of(_rpd(within) / factor**0.5, classes=False)
         if grade is MEASURING and grade_of(_rpd(overall) / factor**0.5, classes=False) < MEASURING:
-            return RANKING  # it orders the samples of a batch, but misses the batch's level
+            return RANKING  # the model orders the samples of a batch well, but gets the batch's mean wrong
         return grade
 
     def _upper_loss_factor(self) -> float:
         """The factor by which the true loss may exceed the measured loss, at one-sided 95% confidence.
 
-        The loss is taken relative to that of a guess. The standard error of the log of that ratio comes from the delta
-        method, with whole groups as the independent units.
+        The model's loss is divided by the loss of a guess (the mean, or the most common class). The standard error of
+        the log of this ratio comes from the delta method, with whole groups as the independent units.
         """
         held = self.judged
         codes = pd.factorize(self.groups[held.rows])[0]
@@ -172,7 +187,10 @@ def _rpd(scores: Mapping[str, float]) -> float:
 
 
 def error_phrase(scores: Mapping[str, float], about: str = "") -> str:
-    """The RMSE or the accuracy as a phrase that begins with "with". ``about`` is put before the number."""
+    """The RMSE or the accuracy as a phrase, such as "with a typical error (RMSE) of 0.250".
+
+    ``about`` is a text to put before the number, such as "about ".
+    """
     if "accuracy" in scores:
         return f"with {about}{scores['accuracy']:.1%} of rows right"
     return f"with a typical error (RMSE) of {about}{format_value(scores['rmse'])}"
@@ -190,7 +208,7 @@ def short_error(scores: Mapping[str, float], about: str = "") -> str:
 
 
 def joint_mark(marks: Sequence[Mark]) -> Mark:
-    """One mark for several decisions: their common mark, or ``LIMITED`` if their marks differ."""
+    """One symbol (✓, ! or ✗) for several decisions: their common symbol, or ``LIMITED`` (!) if they differ."""
     return marks[0] if len(set(marks)) == 1 else Mark.LIMITED
 
 
@@ -208,7 +226,7 @@ def outcome_sentence(outcomes: Mapping[str, str]) -> str:
 
 
 def uses_by_target(skills: Sequence[Skill], subject: str) -> str:
-    """One sentence with the grade and the error for each target, the best first.
+    """One sentence that says for each target what the model is good for, with its error. The best comes first.
 
     ``subject`` is what the sentence calls the model, such as "this model".
     """

@@ -45,7 +45,8 @@ def inspection_answer(
 ) -> list[str]:
     """The opening paragraphs of the report of ``inspect``: which scans to check, and then the other findings.
 
-    ``overviews`` has one entry for each tissue, and ``samples`` has each row's ``id``.
+    ``overviews`` has one entry for each tissue, and ``samples`` has each row's ``id``. A scan is *odd* if it has a data
+    error or is an outlier, and otherwise *ordinary*.
     """
     ids = samples["id"].array
     scanned = np.any([overview.scanned for overview in overviews], 0)
@@ -54,6 +55,7 @@ def inspection_answer(
     for overview in overviews:
         spectra = f"{overview.tissue} spectra".strip()
         scans, odd = (np.bincount(grouping.codes, rows) for rows in (overview.scanned, overview.odd))
+        # A group is named if over half of its scans are odd, and at least three.
         is_mostly_odd = (odd > scans / 2) & (odd >= 3)
         if grouping.header and is_mostly_odd.any():
             paragraphs.append(
@@ -83,10 +85,11 @@ def _verdict(
 ) -> Verdict:
     """The decision of ``inspect``: whether the scans can be used, and which to correct or check.
 
-    ``scans`` is the number of scans, and ``has_copies`` says whether two samples have identical spectra.
+    ``scans`` is the number of scans, and ``has_copies`` says whether two samples have identical spectra. ``outliers``
+    lists the *odd* scans: those with a data error, and those that are unlike the others.
     """
     odd = outliers.drop_duplicates("row")
-    is_faulty = odd["distance"].isna()
+    is_faulty = odd["distance"].isna()  # a scan with a data error gets no distance
     too_few = ""
     if all(np.isnan(overview.distances).all() for overview in overviews):
         too_few = f"With under {MIN_SAMPLES} usable samples, the scans are not compared with each other."
@@ -117,7 +120,7 @@ def _verdict(
 
 
 def group_table(overviews: Sequence[SpectraSummary], grouping: Grouping) -> pd.DataFrame:
-    """A table with a row for each group: its number of scans, and how many of them are odd."""
+    """A table with a row for each group: its number of scans, and how many are odd (faulty, or outliers)."""
     table = pd.DataFrame({grouping.header or "group": grouping.names})
     for name, masks in (("scans", [o.scanned for o in overviews]), ("odd", [o.odd for o in overviews])):
         counts = np.bincount(grouping.codes[np.any(masks, 0)], minlength=len(table))
@@ -133,7 +136,7 @@ def inspection_page(
     answer: Sequence[str],
     notes: Sequence[str],
 ) -> Page:
-    """The report of ``inspect``: the odd scans, the spectra by group, and the principal components."""
+    """The report of ``inspect``: the odd scans (faulty, or outliers), the spectra by group, and the PCA."""
     if grouping.header is None:
         samples = samples.drop(columns="group")
     odd_parts: list[Part] = [
@@ -204,7 +207,10 @@ def _draw_legend(axes: "Axes", handles: Sequence[object], names: Sequence[str]) 
 
 
 def _usual_range(overview: SpectraSummary) -> np.ndarray:
-    """The 2.5% and 97.5% quantiles of the ordinary scans at each band, as (2, bands)."""
+    """The 2.5% and 97.5% quantiles at each band, as (2, bands), of the scans that are neither faulty nor outliers.
+
+    At most 1,000 scans are used, evenly spaced in the table.
+    """
     rows = np.flatnonzero(overview.ordinary)
     return np.quantile(overview.spectra[rows[:: len(rows) // 1000 + 1]], [0.025, 0.975], axis=0)
 
@@ -222,13 +228,13 @@ def _shade_range(axes: "Axes", bands: Bands, limits: np.ndarray) -> None:
 
 
 def _mean_spectra_plot(overview: SpectraSummary, grouping: Grouping) -> Plot:
-    """A plot of each group's mean spectrum, over the range of the ordinary scans."""
+    """A plot of each group's mean spectrum, over the range of the ordinary scans (neither faulty nor outliers)."""
     drawn = np.sort(np.argsort(-overview.counts, kind="stable")[:_MOST_LINES])
     names = grouping.names[drawn].tolist()
     caption = "Each group's mean spectrum" if grouping.header else "The mean spectrum"
     if len(drawn) < len(grouping.names):
         caption = f"The mean spectra of the {_MOST_LINES} largest groups"
-    caption = _caption(overview, f"{caption}. The grey area holds 95% of the ordinary scans.")
+    caption = _caption(overview, f"{caption}. The grey area contains 95% of the ordinary scans.")
     data = _line_data(overview.bands, overview.means[drawn], names)
     plot = Plot(_with_tissue(overview, "mean spectra"), caption, data, wide=True)
     with draw_plot(plot, height=4) as axes:
@@ -249,14 +255,15 @@ def _mean_spectra_plot(overview: SpectraSummary, grouping: Grouping) -> Plot:
 
 
 def _odd_spectra_plot(overview: SpectraSummary, samples: pd.DataFrame) -> Plot:
-    """A plot of the most unusual spectra, over the range of the ordinary scans."""
+    """A plot of the most unusual spectra, over the range of the ordinary scans (neither faulty nor outliers)."""
     rows = np.flatnonzero(overview.odd)
+    # ``distances[2]`` is the larger of T² and Q, each over its limit. Faulty scans have NaN there, and come first.
     rows = rows[
         np.argsort(-np.nan_to_num(overview.distances[2, rows], nan=1e300), kind="stable")[:_MOST_DRAWN_ODD]
     ]
     names = samples["id"].iloc[rows].tolist()
     spectra = np.where(np.isfinite(overview.spectra[rows]), overview.spectra[rows], np.nan)
-    caption = "The oddest scans. The grey area holds 95% of the ordinary ones."
+    caption = "The oddest scans. The grey area contains 95% of the ordinary ones."
     plot = Plot(
         _with_tissue(overview, "odd spectra"),
         _caption(overview, caption),
@@ -277,7 +284,8 @@ def _odd_spectra_plot(overview: SpectraSummary, samples: pd.DataFrame) -> Plot:
 def _rows_to_draw(overview: SpectraSummary, has_point: np.ndarray) -> tuple[np.ndarray, str]:
     """The rows to draw in a scatter plot, and a sentence for its caption if they are only a sample.
 
-    ``has_point`` (rows,) marks the rows that can be drawn. In a sample, odd scans are taken first.
+    ``has_point`` (rows,) marks the rows that can be drawn. If they are too many, a random sample is drawn. Odd scans
+    (faulty, or outliers) are taken first, and fill up to a fifth of the sample.
     """
     rows = np.random.default_rng(0).permutation(np.flatnonzero(has_point))
     if len(rows) <= _MOST_POINTS:
@@ -288,7 +296,10 @@ def _rows_to_draw(overview: SpectraSummary, has_point: np.ndarray) -> tuple[np.n
 
 
 def _distances_plot(overview: SpectraSummary, samples: pd.DataFrame) -> Plot:
-    """A plot of each scan's distance from the other scans, in the order of the table."""
+    """A plot of each scan's distance from the other scans, in the order of the table.
+
+    The distance is the larger of T² and Q, each divided by its limit. So a scan above 1 is an outlier.
+    """
     rows, remark = _rows_to_draw(overview, np.isfinite(overview.distances[2]))
     data = samples.iloc[rows].assign(distance=overview.distances[2, rows].clip(1e-3))
     caption = f"Each scan's distance from the others, in the table's order. Above the line it is odd.{remark}"

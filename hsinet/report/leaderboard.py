@@ -37,12 +37,12 @@ def leaderboard_page(
         name: The name of the best model.
         board: The table of ``leaderboard.csv``.
         answer: The opening paragraphs.
-        guesses: For each target, the score of a guess that ignores the spectra.
+        guesses: For each target, the score of always predicting the mean, or the most common class.
         groups: The number of held-out groups.
-        winners: For each model whose settings were searched, the setting that won on all rows.
+        winners: For each model whose settings were searched, the setting that was best on all rows.
     """
     method = (
-        "Every model was validated on the same folds. The column inputs names the preprocessing that it used. "
+        "Every model was validated on the same folds. The column 'inputs' names each model's preprocessing. "
         f"Intervals and tests resample the {groups:,} held-out groups, and never split a group. "
         "Tests are paired, so two models can differ clearly although their intervals overlap. q is the p "
         f"value adjusted for all pairs of models, and a difference with q above {SIGNIFICANCE_LEVEL} is within "
@@ -52,7 +52,7 @@ def leaderboard_page(
     if "within" in board:
         method += " Where a column such as the date explains a target, models are ranked and tested within its values."
     if is_underfitted(board).any():
-        method += f" {UNDERFITTED} Train it for longer, or try another model.lr."
+        method += f" {UNDERFITTED} Train it for longer, as with model.steps=3000, or try model.lr=0.003."
     smallest_possible_p = 2 / 2 ** min(groups, 20)  # of a sign-flip test
     if smallest_possible_p > SIGNIFICANCE_LEVEL:
         method += " With so few groups, no difference can be distinguished from noise."
@@ -66,7 +66,7 @@ def leaderboard_page(
             parts.append(_fit_times_plot(rows))
         sections.append(Section(f"Leaderboard for {target}", parts))
     swept = [
-        f"{model} was tuned inside each fold. On all rows, {setting} won."
+        f"{model} was tuned inside each fold. On all rows, the best setting was {setting}."
         for model, setting in winners.items()
     ]
     sections.append(Section("How the models were compared", [method, *swept]))
@@ -91,6 +91,7 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
             continue  # the reference is the best
         q = board[f"q_{column}"].map(_q_suffix) if with_q and column != "vs_guess" else ""
         table["against " + column.removeprefix("vs_")] = board[column] + q
+    # A blend is a weighted mean of a network's predictions and a ridge regression's.
     blends = board.get("made_of", pd.Series(dtype=object)).fillna("network") != "network"
     if blends.any():
         table["made of"] = board["made_of"].fillna("")
@@ -102,7 +103,10 @@ def leaderboard_table(board: pd.DataFrame, with_q: bool = False) -> pd.DataFrame
 
 
 def is_underfitted(board: pd.DataFrame) -> pd.Series:
-    """For each row of a leaderboard, whether its model is an underfitted network."""
+    """For each row of a leaderboard, whether its model is an underfitted network.
+
+    A network is underfitted if its error on its training rows is above ridge regression's error on new rows.
+    """
     return board["underfitted"].eq(True) if "underfitted" in board else pd.Series(False, board.index)
 
 
@@ -121,7 +125,7 @@ def leaderboard_answer(
     Args:
         board: The table of ``leaderboard.csv``.
         best: The model that comes first over all targets.
-        winners: For each target, the graded predictions of the model that comes first for it.
+        winners: For each target, the held-out predictions of its best model, and what they are good for.
         reference: The model that the others are tested against, if any.
     """
     verdicts: list[str] = [
@@ -146,7 +150,8 @@ def leaderboard_answer(
 def _target_verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> Verdict:
     """The paragraph on one target: which model comes first, and which models it clearly beats.
 
-    ``rows`` are the target's rows of the leaderboard, best first. ``skill`` grades the first row's predictions.
+    ``rows`` are the target's rows of the leaderboard, best first. ``skill`` says what the first model is good for. A
+    *guess* always predicts the mean or the most common class. *Within noise* means not statistically significant.
     """
     best = rows.iloc[0]
     target = skill.held.target
@@ -155,6 +160,7 @@ def _target_verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> 
     guess = in_words(skill.held.baseline.scores()[metric])
     score = f"{_metric_name(metric)} {in_words(best['score'])}, against {guess} for a guess"
     if pd.notna(best.get("within")):
+        # A column such as the date explains the target, so the models were compared within its values (batches).
         target = f"{target} within the same {best['within']}"
         score = f"R² {format_value(best['r2_within'])} there; with the differences between batches, {score}"
     if best["vs_guess"] != "better":
@@ -182,7 +188,10 @@ def _target_verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> 
 
 
 def _scores_plot(rows: pd.DataFrame, guess: float) -> Plot:
-    """A plot of each model's score and 95% interval for one target. ``guess`` is the score of a guess."""
+    """A plot of each model's score and 95% interval for one target.
+
+    ``guess`` is the score of always predicting the mean, or the most common class.
+    """
     data = rows[["model", "score", "lower", "upper", "vs_best"]]
     plot = Plot(
         f"{rows['target'].iloc[0]} scores",

@@ -68,12 +68,13 @@ def write_maps(
 ) -> list[Path]:
     """Write an ENVI map of each scan, and a PNG per layer. Returns the files.
 
-    Each target is drawn on its own tissue, and on one colour scale in all the pictures.
+    Each target is drawn on its own tissue, and on one colour scale in all the pictures. If some scans fail, the other
+    maps are still written, and then ``InputError`` is raised.
 
     Args:
         model: The model to apply. None maps the ``indices`` of the extraction's settings.
         extraction, names: The scans, with their settings and corrections, and the names of those to map.
-        notes: Notes on how the scans are read. They are logged with the notes on the maps.
+        notes: Notes on how the scans are read. The notes on the maps are added to this list, and all are logged.
         scan_path: What the user named as the input, for messages.
         out: The header to write. ``{scan}`` stands for each cube's name.
         overwrite: Also replace files that were edited, or that this command did not write.
@@ -126,7 +127,7 @@ def _map_files(
     """
     if not scans or any(sources[name].kind == "spectrometer" for name in scans):
         raise InputError(
-            f"A map is drawn from one cube, and {named} is not one. For a table, use --out FILE.csv."
+            f"A map is drawn from one cube, and {named} is not a cube. For a table, use --out FILE.csv."
         )
     if len(scans) > 1 and "{scan}" not in str(out):
         raise InputError(
@@ -176,9 +177,10 @@ def _write_scan_map(
     command: str,
     overwrite: bool,
 ) -> _WrittenMap:
-    """Segment the scan ``name``, compute its map with ``make_layers``, and write that to ``out`` as ENVI.
+    """Segment the scan ``name``, compute its map with ``make_layers``, and write the map to ``out`` as ENVI.
 
-    ``command`` and ``overwrite`` decide which existing files may be replaced.
+    A scan with map coordinates also gets a GeoTIFF. ``command`` and ``overwrite`` decide which existing files may be
+    replaced.
     """
     source = extraction.record.sources[name]
     cubes = [open_cube(file) for file in _cube_files(source) if source.kind == "cube"]
@@ -201,7 +203,7 @@ def _picture_files(out: Path, names: list[str], models: Sequence[PixelModel]) ->
     """The distinct PNG files beside the map ``out``, in the order in which ``_map_pictures`` draws them.
 
     Without models, there is one for each of ``names``. Otherwise each model has one for each layer and one for each
-    classification target, and ``outside`` comes last.
+    classification target. The last is ``outside``, which shows the pixels that are unlike the training spectra.
     """
     files = []
     taken = set()
@@ -233,10 +235,10 @@ def _shared_scales(ranges: Sequence[np.ndarray]) -> list[Limits]:
 def _map_pictures(
     cube: np.ndarray, names: list[str], models: Sequence[PixelModel], scan: str, scales: Sequence[Limits]
 ) -> Iterator[bytes]:
-    """Yield the PNGs of a (lines, samples, layers) map of the scan named ``scan``, in the order of
-    ``_picture_files``.
+    """Yield the PNGs of a (lines, samples, layers) map, in the order of ``_picture_files``.
 
-    ``scales`` holds the colour limits of each layer. Probabilities are always drawn from 0 to 1.
+    ``scan`` is the scan's name, and ``scales`` has the colour limits of each layer. Probabilities are always drawn from
+    0 to 1.
     """
     values = _subsample_for_picture(cube)
     limits = iter(scales)
@@ -256,6 +258,7 @@ def _map_pictures(
             yield _class_picture(
                 shown[..., groups[target]], f"{target}, most likely class in {scan}", classes
             )
+    # One layer is left. It marks the pixels that are unlike the training spectra.
     title = f"Pixels of {scan} compared with the training spectra"
     yield _class_picture(
         np.concatenate([1 - values, values], axis=2), title, ["similar", "outside their range"]
@@ -340,7 +343,7 @@ def _draw_text(pen: ImageDraw.ImageDraw, x: float, y: float, text: str) -> None:
 
 @lru_cache(maxsize=256)
 def _text_and_font(text: str) -> tuple[str, ImageFont.FreeTypeFont]:
-    """The text and a font that can draw it. If no installed font can, other characters than ASCII are escaped."""
+    """The text and a font that can draw it. If no installed font can, the non-ASCII characters are escaped."""
     if font := font_for(text):
         return text, ImageFont.truetype(font, 15)
     return _text_and_font(text.encode("ascii", "backslashreplace").decode())

@@ -1,4 +1,4 @@
-"""The contact sheet: every scan under its masks, on one page, to check by eye."""
+"""The contact sheet: one HTML page with a thumbnail of every scan and its masks, to check by eye."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,13 +15,13 @@ from hsinet.report.plot import data_url
 
 @dataclass
 class Tile:
-    """One scan on the contact sheet."""
+    """One scan on the contact sheet, the HTML page that shows a thumbnail of every scan with its masks."""
 
     name: str
     jpeg: bytes
     confidence: float | None
-    rows: Sequence[Mapping[str, Any]]  # the facts of the scan's rows
-    waits: bool = False
+    rows: Sequence[Mapping[str, Any]]  # the scan's rows of the table, without the spectra
+    waits: bool = False  # whether the scan gets no spectra until its masks are reviewed
 
     @property
     def data_url(self) -> str:
@@ -30,7 +30,7 @@ class Tile:
     @property
     def shows_plots(self) -> bool:
         """Whether the scan is a field's mosaic, which is shown at full width."""
-        return "imaged_share" in self.rows[0]
+        return "imaged_share" in self.rows[0]  # only the rows of field plots have this column
 
     @property
     def remarks(self) -> list[str]:
@@ -43,6 +43,7 @@ class Tile:
             for key in ("heartwood_pixels", "pixels")
             if not remarks and self.rows[0].get(key) == 0
         ]
+        # An unfit pixel resembles no cluster of plant or background.
         for kind in ("saturated", "dead", "unfit"):
             if count := sum(row.get(f"{kind}_pixels", 0) for row in self.rows):
                 remarks.append(f"{count:,} px {kind}")
@@ -52,8 +53,9 @@ class Tile:
 
 
 def _verdict(tiles: Sequence[Tile], failed: int) -> Verdict:
-    """The contact sheet's opening verdict: whether the table is ready, or scans need review or ``failed`` to be
-    read.
+    """The paragraph that opens the page of thumbnails: whether the table of spectra is ready to use.
+
+    The table is not ready if some scans wait for review, or if ``failed``, the number of unread files, is above 0.
     """
     waiting = [tile.name for tile in tiles if tile.waits]
     tasks = []
@@ -73,7 +75,11 @@ def _verdict(tiles: Sequence[Tile], failed: int) -> Verdict:
 
 
 def write_contact_sheet(table: Path, scans: Mapping[str, ScanRows], result: Extracted) -> None:
-    """Write the page of thumbnails beside ``table``, least confident scan first, and set ``result.contact_sheet``."""
+    """Write ``masks.html``, a page with a thumbnail of each scan and its masks. The least certain masks come first.
+
+    The page goes into the folder that ``extract`` keeps beside ``table``, and its path is stored in
+    ``result.contact_sheet``. Nothing is written if no scan has a thumbnail.
+    """
     tiles = [
         Tile(name, rows.thumbnail, rows.confidence, rows.facts, WAITING in rows.notes)
         for name, rows in scans.items()

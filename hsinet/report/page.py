@@ -62,9 +62,9 @@ class Verdict(str):
 
 
 def terminal_paragraphs(answer: Sequence[str], encoding: str = "utf-8") -> list[str]:
-    """The paragraphs of an answer for the terminal, with its mark before each verdict.
+    """The paragraphs of a report's conclusions, for the terminal. Each decision gets its symbol: ✓, ! or ✗.
 
-    If the terminal's ``encoding`` is not Unicode, the mark is written as a word, such as ``[yes]``.
+    If the terminal's ``encoding`` is not Unicode, the symbol is written as a word, such as ``[yes]``.
     """
     signs = {mark: mark.value if "utf" in encoding.lower() else f"[{mark.name.lower()}]" for mark in Mark}
     return [f"{signs[text.mark]} {text}" if isinstance(text, Verdict) else text for text in answer]

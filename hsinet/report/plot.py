@@ -44,8 +44,8 @@ _STYLE: dict[Any, Any] = {
     "font.sans-serif": ["DejaVu Sans", "Arial"],  # laid out with DejaVu Sans, which is the wider font
     "font.size": 10,
     "legend.frameon": False,
-    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
-    "svg.fonttype": "none",  # text stays text, which the browser sets in any script
+    "pdf.fonttype": 42,  # TrueType, because scientific journals refuse Type 3 fonts
+    "svg.fonttype": "none",  # text stays text, so the browser can draw any alphabet
     "svg.hashsalt": "hsinet",
     "text.parse_math": False,  # a family called $x$ is not a formula
 }
@@ -211,6 +211,7 @@ def _use_plain_log_ticks(axes: "Axes") -> None:
     for axis in (axes.xaxis, axes.yaxis):
         if isinstance(axis.get_major_formatter(), LogFormatter):
             low, high = sorted(axis.get_view_interval())
+            # The wider the range, the fewer ticks between two powers of ten.
             if high > 300 * low:
                 steps = [1]
             elif high > 6 * low:

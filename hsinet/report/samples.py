@@ -35,7 +35,7 @@ _HEADERS = {"error_in_sd": "error in SDs", "t2": "T² / limit", "q": "Q / limit"
 
 
 def suspects_sentence(outliers: pd.DataFrame) -> list[str]:
-    """A list with one paragraph that names the suspect samples, or an empty list if there are none."""
+    """A list with one paragraph that names the samples whose lab value or scan looks wrong. Empty for none."""
     words = []
     for kind, advice in ((LAB_VALUE, "Check the lab value of"), (SCAN, "Check the scan of")):
         ids = outliers.loc[outliers["suspect"] == kind, "id"].unique()
@@ -121,7 +121,11 @@ class Samples:
         return Section("Suspect samples", [advice, *map(self._suspects_plot, plotted[:_MOST_PLOTS]), table])
 
     def _suspect_numbers(self, frame: pd.DataFrame) -> dict[int, str]:
-        """Labels for the worst suspects of one target: a position in its diagnosis ``frame`` → the table's number."""
+        """The labels of one target's worst suspects, which are the samples whose lab value or scan looks wrong.
+
+        ``frame`` has a row for each sample. The result maps a position in ``frame`` to the sample's number in the
+        report's table of suspects.
+        """
         listed = self.outliers.assign(number=self.outliers.index + 1)
         listed = listed[(listed["target"] == frame["target"].iloc[0]) | (listed["suspect"] == SCAN)]
         listed = listed.groupby("suspect").head(_MOST_NUMBERED)
@@ -130,7 +134,7 @@ class Samples:
         return {int(place): numbers[rows[place]] for place in np.flatnonzero(np.isin(rows, list(numbers)))}
 
     def _suspect_kinds(self, target: str) -> pd.Series:
-        """For each sample, what is suspect for this target: the lab value, the scan, or an empty text."""
+        """For each sample, what looks wrong for this target: the lab value, the scan, or nothing (an empty text)."""
         return next(frame["suspect"] for frame in self.diagnoses if frame["target"].iloc[0] == target)
 
     def _plot_with_names(
@@ -141,6 +145,7 @@ class Samples:
         ``points`` has the tooltips' values, indexed by sample position, and ``at`` has their x and y. If there are too
         many points, only the suspects and the points with the greatest ``size`` get a tooltip.
         """
+        # The page's limit on tooltips is shared among its plots, at two plots for each target.
         plots = 2 * min(len(self.diagnoses), DETAILED_TARGETS)
         most = min(_MOST_NAMED_IN_A_PLOT, _MOST_NAMED_POINTS // plots)
         named = points.index
@@ -154,9 +159,10 @@ class Samples:
         return plot
 
     def _suspects_plot(self, frame: pd.DataFrame) -> Plot:
-        """The outlier plot for one target's diagnosis: error against spectral distance, or else Q against T².
+        """The outlier plot for one target: each sample's error against its spectral distance, or else Q against T².
 
-        Q and T² are used where a suspect has no error in SDs, as for classes.
+        ``frame`` has a row for each sample. Q and T² are used if a suspect sample has no standardised error, as for
+        classes.
         """
         target = frame["target"].iloc[0]
         errors = frame["error_in_sd"]

@@ -1,4 +1,4 @@
-"""A suite's report: its answer, tables and figures, as a page and as a folder of files for a paper."""
+"""The report of a suite (a benchmark over several tables and seeds), as a page and as files for a paper."""
 
 import re
 import unicodedata
@@ -73,7 +73,7 @@ _NONE = "–"
 
 @dataclass(eq=False)
 class SuiteReport:
-    """The report of a benchmark suite: its opening paragraphs, its figures, its page and its files for a paper."""
+    """The report of a suite (a benchmark over several tables and seeds): its text, figures, page and files."""
 
     tables: "SuiteTables"
     across: RankComparison
@@ -111,7 +111,7 @@ class SuiteReport:
         return Verdict(Mark.YES, decision, best, f"Clearly behind: {join_names(behind)} ({test}).")
 
     def _verdict_on_one_table(self, first: list[str]) -> Verdict:
-        """Which model to use if the suite has one table, where paired tests against the reference model decide.
+        """Which model to use if the benchmark has only one table. Paired tests against the reference model decide.
 
         ``first`` names the models that share the best rank.
         """
@@ -156,7 +156,7 @@ class SuiteReport:
 
     @cached_property
     def _has_no_skill(self) -> pd.Series:
-        """For each table and target, True if no model clearly beats a guess."""
+        """For each table and target, True if no model clearly beats predicting the mean or the most common class."""
         board = self.tables.board
         return board["vs_guess"].isin(NO_SKILL).groupby([board["table"], board["target"]], sort=False).all()
 
@@ -169,7 +169,7 @@ class SuiteReport:
         return [f"No model clearly beats a guess on {join_names(names, most=_MOST_NAMED)}."]
 
     def _underfit_sentences(self) -> list[str]:
-        """A sentence for each network that is underfitted on some targets."""
+        """A sentence for each network that is underfitted on some targets, with the number of those targets."""
         board = self.tables.board
         counts = is_underfitted(board).groupby(board["model"], sort=False).agg(["sum", "size"])
         return [
@@ -179,7 +179,7 @@ class SuiteReport:
         ]
 
     def _published_sentences(self) -> list[str]:
-        """A sentence on whether the models reach the published scores, if the suite gives any."""
+        """A sentence on whether the models reach the scores from the literature, if the user gave any."""
         board = self.tables.board.dropna(subset="ratio_to_published")
         best = board.groupby(["table", "target"], sort=False)["ratio_to_published"].min()
         if best.empty:
@@ -192,7 +192,7 @@ class SuiteReport:
 
     @cached_property
     def figures(self) -> dict[str, Plot]:
-        """The suite's plots, by the name of the table that each one illustrates."""
+        """The report's plots, by the name of the table that each one illustrates: ``ratios`` and ``ranks``."""
         figures = {"ratios": self._ratios_plot()} if "ratios" in self.tables.by_name else {}
         return figures | (
             {"ranks": self._ranks_plot()} if np.isfinite(self.across.critical_difference) else {}
@@ -206,6 +206,7 @@ class SuiteReport:
         models = list(board["model"].unique())
         bars = ", with one SD over the seeds" if tables.seeds > 1 else ""
         number_of_model = board["model"].map(models.index)
+        # The models of one row are spread over 70% of the row's height.
         places = tasks.ngroup() + 0.7 * ((number_of_model.astype(float) + 0.5) / max(len(models), 1) - 0.5)
         spread = (board["sd"] * board["ratio"] / board["error"]).rename("SD")
         plot = Plot(
@@ -262,7 +263,7 @@ class SuiteReport:
         return plot
 
     def page(self, notes: list[str]) -> Page:
-        """The HTML report, with a section for each of the suite's tables."""
+        """The HTML report, with a section for each table of results, such as the scores and the ranks."""
         sections = []
         for name, table in self.tables.by_name.items():
             figures = [self.figures[name]] if name in self.figures else []
@@ -328,7 +329,7 @@ class PaperTable:
 
 @dataclass(eq=False)
 class SuiteTables:
-    """Builds a suite's formatted tables from its results.
+    """Builds the formatted tables of results for a suite (a benchmark over several tables and seeds).
 
     Args:
         board: The table of ``leaderboard.csv``.
@@ -416,6 +417,7 @@ class SuiteTables:
         ]
         cells.insert(2, "published", cited, allow_duplicates=True)
         reached = self._pivot(rows, rows["ratio_to_published"]).to_numpy() <= 1
+        # Three columns stand before the models': the table, the target and the published score.
         bold = [(row, column + 3) for row, column in np.argwhere(reached)]
         caption = "Scores beside published ones, with the ratio of the errors in brackets. Above 1 is worse."
         notes = [f"[{number}] {citation}" for number, citation in enumerate(citations, 1)]
@@ -441,13 +443,14 @@ class SuiteTables:
             {"model": self.ranks["model"]} | {k: v for k, v in columns.items() if (v != _NONE).any()}
         )
         caption = (
-            "Each table counts once in the mean rank. The RMSE ratio is a geometric mean. With several tables, q is "
-            "the p value of Wilcoxon's signed-rank test, adjusted for the number of models."
+            "All tables have the same weight in the mean rank. The RMSE ratio is a geometric mean. With several "
+            "tables, q is the p value of Wilcoxon's signed-rank test, adjusted for the number of models."
         )
         return PaperTable("Ranks", caption, cells, 1)
 
     def _inputs(self) -> PaperTable:
         """The table of the preprocessing that each model used for each target, as codes that a note explains."""
+        # Remove the numbers of folds, such as " (3 of 5)", and keep the names.
         used = self.board["inputs"].str.replace(r" \(\d+ of \d+\)", "", regex=True).str.split("; ")
         codes = {name: f"T{number}" for number, name in enumerate(used.explode().unique(), 1)}
         cells, _ = self._cells_by_model(
@@ -476,7 +479,10 @@ class SuiteTables:
         return cells.rename_axis(columns=None), [(row, column + 2) for row, column in np.argwhere(best)]
 
     def _with_geometric_mean(self, cells: pd.DataFrame, column: str) -> pd.DataFrame:
-        """Add a last row to ``cells`` with each model's geometric mean, which is the ``column`` of the ranks."""
+        """Add a last row to ``cells``, in place, with each model's geometric mean ratio. Returns ``cells``.
+
+        The means are read from the column ``column`` of ``self.ranks``. A table with only one row is left as it is.
+        """
         means = self.ranks.set_index("model")[column].reindex(self.models)
         if len(cells) > 1 and means.notna().any():
             blanks = [""] * (len(cells.columns) - len(means) - 2)

@@ -23,18 +23,21 @@ _LARGE_GAP = 0.2  # a setting with this much more loss than the best is never ad
 def sweep_verdict(trials: pd.DataFrame, winner: str, folds: int, skills: Sequence[Skill]) -> Verdict:
     """The opening paragraph of the report of ``sweep``, which says which settings to use.
 
+    A setting is *within noise* of the best if the difference is not statistically significant. A *guess* always
+    predicts the mean, or the most common class.
+
     Args:
         trials: The table of ``trials.csv``, with a row for each setting that was tried.
         winner: The overrides of the setting that was refitted on all rows.
         folds: The number of outer folds.
-        skills: For each target, the graded predictions of the nested validation.
+        skills: For each target, the predictions of the nested validation, and what they are good for.
     """
     count = f"{len(trials):,} settings"
     tied = trials[trials["vs_best"] == "within noise"].sort_values("rank")
     beaten = np.count_nonzero(trials["vs_best"] == "worse")
     least_loss = trials.loc[trials["best"], "loss"].iloc[0]
     far_behind = np.count_nonzero(tied["loss"] > (1 + _LARGE_GAP) * least_loss)
-    refitted = f"The least loss was that of {winner}, which was refitted on all rows."
+    refitted = f"{winner} had the least loss, and was refitted on all rows."
     if all(skill.vs_guess != "better" for skill in skills):
         decision = f"Of {count}, there is no winner: the search does not clearly beat a guess."
         words = [f"{len(tied) + 1:,} are within noise of each other." if len(tied) else "", refitted]
@@ -79,12 +82,15 @@ def _scoring_sentence(trials: pd.DataFrame, folds: int) -> str:
         return "The scores are those of the held-out rows, which were not used to choose the setting."
     return (
         f"The scores are nested: each of the {folds:,} folds was predicted by a setting chosen on the other folds. "
-        f"In {trials['folds_won'][trials['best']].sum():,} of the folds, that was the refitted setting."
+        f"In {trials['folds_won'][trials['best']].sum():,} of the folds, the choice was the refitted setting."
     )
 
 
 def _swept_keys(trials: pd.DataFrame) -> list[str]:
-    """The names of the settings that the sweep varied, from the headers of the table of trials."""
+    """The names of the settings that the sweep varied.
+
+    They are the headers of ``trials.csv`` between the first column and ``status``.
+    """
     return list(trials.columns[1 : trials.columns.get_loc("status")])
 
 
@@ -96,7 +102,7 @@ def _as_overrides(values: dict[str, Any]) -> str:
 def setting_importance(trials: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
     """For each swept setting, the share of the variance in the trials' ranks that it explains (adjusted R²).
 
-    Ranks are used instead of losses, so that one very bad trial cannot dominate, and a failed trial counts as last.
+    Ranks are used instead of losses, so that one very bad trial cannot dominate, and a failed trial is ranked last.
     """
     ranks = _comparable_losses(trials).rank(na_option="bottom")
     shares = {}
@@ -144,7 +150,10 @@ def sweep_page(page: Page, trials: pd.DataFrame, choices: pd.DataFrame, loss: st
 
 
 def _trials_table(trials: pd.DataFrame, keys: Sequence[str]) -> PageTable:
-    """The report's table of all trials, best first. The best and those within noise of it are highlighted."""
+    """The report's table of all trials (combinations of settings), best first.
+
+    The best trial is highlighted, and so are those that are not significantly worse.
+    """
     ranked = trials.sort_values("rank")
     scores = {
         name: name.replace("inner_rmse", "inner_RMSE").replace("_", " ", 2)
@@ -160,7 +169,10 @@ def _trials_table(trials: pd.DataFrame, keys: Sequence[str]) -> PageTable:
 
 
 def _status_against_best(trials: pd.DataFrame) -> pd.Series:
-    """For each trial: ``best``, ``within noise`` or ``worse``, or its status if it was not compared."""
+    """For each trial: ``best``, ``within noise`` (not significantly worse) or ``worse``.
+
+    A trial that was not compared gets its status, such as ``failed``.
+    """
     return trials["vs_best"].mask(trials["vs_best"] == "", trials["status"]).mask(trials["best"], "best")
 
 
@@ -172,7 +184,10 @@ def _format_value(value: Any) -> str:
 
 
 def _comparable_losses(trials: pd.DataFrame) -> pd.Series:
-    """Each trial's loss after the same amount of training."""
+    """Each trial's loss after the same amount of training.
+
+    With successive halving, only the better trials train on after the first round, so the first round's loss is used.
+    """
     return trials["first_round_loss" if "first_round_loss" in trials else "loss"]
 
 
@@ -221,6 +236,7 @@ def _effect_plot(trials: pd.DataFrame, key: str, loss: str) -> Plot:
             x = _draw_levels(axes, trials[key], y.mask(off_scale, np.inf))
         else:
             x = numbers
+            # Use a log axis if most values would be crowded at the left end.
             if x.min() > 0 and x.max() > 8 * x.median():
                 axes.set_xscale("log")
         kinds = standing.where(standing.isin(["best", "within noise"]), "others")

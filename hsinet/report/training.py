@@ -58,12 +58,12 @@ class Finding:
     """The results for one target, from which the report of ``train`` is written."""
 
     held: HeldOut
-    column: int  # the target's place in its task
+    column: int  # the target's position among the targets that one model predicts together
     bands: Bands
     # The diagnostics of each fold that has the refit's settings, and then those of the refit.
     diagnostics: Sequence[dict[str, np.ndarray]]
     importance: Plot | None  # of the bands
-    blend: Mapping[str, float]  # the shares of the refit's parts, if it has any
+    blend: Mapping[str, float]  # if the final model is a weighted mean of smaller models, their weights
     figures: Mapping[str, float]  # the scores, their tests and the coverage
     batches: Batches
     # Where a sample has several rows, such as pixels, the scores of its mean prediction.
@@ -130,12 +130,18 @@ def underfit_warning(targets: Sequence[str]) -> list[str]:
     decision = (
         f"The network is underfitted for {join_names(targets, most=4)}, so it could reach better scores."
     )
-    cure = "Train it for longer (model.steps), or try another model.lr."
-    return [Verdict(Mark.LIMITED, decision, UNDERFITTED, cure)]
+    advice = (
+        "Train it for longer, as with model.steps=3000, or try another learning rate, such as model.lr=0.003."
+    )
+    return [Verdict(Mark.LIMITED, decision, UNDERFITTED, advice)]
 
 
 def _target_verdict(skill: Skill, group_column: str | None) -> Verdict:
-    """The paragraph that says whether the model predicts one target, how well, and how certain that is."""
+    """The paragraph that says whether the model predicts one target, how well, and how certain that is.
+
+    A *guess* always predicts the mean or the most common class. *Within noise* means not statistically significant. A
+    *batch* is the rows of one date, site or the like, if such a column explains the target without spectra.
+    """
     target = skill.held.target
     unseen = f"new {group_column} groups" if group_column else "new samples"
     batches = skill.batches.names if skill.batches else []
@@ -163,7 +169,7 @@ def _target_verdict(skill: Skill, group_column: str | None) -> Verdict:
 
 
 def _comparison_with_guess(skill: Skill) -> str:
-    """Sentences that compare the model's scores with those of a guess, which ignores the spectra."""
+    """Sentences that compare the model's scores with those of always predicting the mean or the commonest class."""
     scores = skill.scores
     guess = skill.held.baseline.scores()
     is_score_stated = skill.vs_guess == "better"  # by the decision, which comes before these sentences
@@ -183,14 +189,14 @@ def _comparison_with_guess(skill: Skill) -> str:
 def _scores_within_batches(skill: Skill, unseen: str) -> str:
     """Sentences that give R² within batches, and explain why the overall score is higher.
 
-    ``unseen`` names what was held out, such as "new samples".
+    A *batch* is the rows of one date, site or the like. ``unseen`` names what was held out, such as "new samples".
     """
     assert skill.batches
     scores = skill.scores
     r2 = skill.judged_scores["r2"]
     of_classes = " of the class probabilities" if skill.held.classes else ""
     there = (
-        "It does not vary there."
+        "The target does not vary there."
         if np.isnan(r2)
         else f"There, R²{of_classes} is {format_value(r2)} for {unseen}."
     )
@@ -202,7 +208,9 @@ def _scores_within_batches(skill: Skill, unseen: str) -> str:
     alone = join_names(
         [f"{name} alone gives R² {skill.batches.alone[name]:.2f}" for name in skill.batches.names]
     )
-    return f"{there} The overall {overall} also counts the differences between batches: with no spectrum, {alone}."
+    return (
+        f"{there} The overall {overall} includes the differences between batches: with no spectrum, {alone}."
+    )
 
 
 def _error_quantile_sentence(held: HeldOut) -> str:
@@ -221,7 +229,10 @@ def _weakest_class_sentence(held: HeldOut) -> str:
 
 
 def summary_table(targets: Sequence[HeldOut]) -> pd.DataFrame:
-    """A table with a row for each target: the model's main scores, and the first score for a guess."""
+    """A table with a row for each target: the model's main scores, and the RMSE or accuracy of a guess.
+
+    A guess always predicts the mean, or the most common class.
+    """
     rows = []
     for held in targets:
         scores, guess = held.scores(), held.baseline.scores()
@@ -277,7 +288,11 @@ def _target_section_parts(
 
 
 def _model_parts(finding: Finding) -> list[Part]:
-    """The tables, paragraphs and plots that describe the fitted model. Its diagnostics decide which there are."""
+    """The tables, paragraphs and plots that describe the fitted model, such as its PLS components or learning curves.
+
+    A part is included if the *refit* (the final fit on all rows) stored its numbers in ``finding.diagnostics``. A
+    *view* is one preprocessed version or wavelength range of the spectrum, with its own small model.
+    """
     held = finding.held
     last = finding.diagnostics[-1]  # of the refit
     outputs = slice(None) if held.classes else slice(finding.column, finding.column + 1)
@@ -307,14 +322,15 @@ def _model_parts(finding: Finding) -> list[Part]:
     if finding.blend:
         shares = pd.Series(finding.blend).nlargest(_NAMED_PARTS).map("{:.0%}".format)
         parts.append(
-            f"The refitted model blends {len(finding.blend)} views of the spectrum. The largest weights are:"
+            f"The refitted model blends {len(finding.blend)} views of the spectrum. A view is one preprocessed "
+            "version or wavelength range. The largest weights are:"
         )
         parts.append(shares.rename_axis("view").reset_index(name="weight"))
     if "out_of_bag_accuracy" in last:
         parts.append(
             f"Out of bag, the refitted forest is right for {float(last['out_of_bag_accuracy']):.1%} of rows."
         )
-    if "vip" in last and not held.classes:
+    if "vip" in last and not held.classes:  # VIP is the variable importance in projection, of PLS
         caption = (
             "The refitted model's coefficients, on the spectra after any scatter correction or derivative."
         )
@@ -360,7 +376,11 @@ def _class_table(held: HeldOut) -> pd.DataFrame:
 
 
 def _within_table(held: HeldOut, batches: Batches) -> pd.DataFrame:
-    """A table of the scores within batches: a row for each column that explains the target, and one for all."""
+    """A table of the scores within batches, which are the rows of one date, site or the like.
+
+    It has a row for each column that explains the target without spectra. If there are several such columns, a last row
+    takes them together.
+    """
     rows = {name: (batches.alone[name], batches.within(held, name).scores()) for name in batches.names}
     if len(rows) > 1:
         rows["all of these"] = ("", batches.within(held).scores())  # type: ignore[assignment]
@@ -409,7 +429,7 @@ def confusion_plot(held: HeldOut) -> Plot:
 
 
 def _error_by_group_plot(held: HeldOut, column: str, groups: np.ndarray) -> Plot:
-    """A plot of the held-out error in each group, for the model and for a guess.
+    """A plot of the held-out error in each group, for the model and for a guess (the mean, or the commonest class).
 
     ``groups`` names the group of each prediction in ``held``, and ``column`` is the header of those names.
     """
@@ -447,7 +467,8 @@ def _error_by_group_plot(held: HeldOut, column: str, groups: np.ndarray) -> Plot
 def _error_by_components_plot(held: HeldOut, errors: np.ndarray, chosen: int) -> Plot:
     """A plot of the inner validation error against the number of PLS components.
 
-    ``errors`` is (fits, components), with the refit last. ``chosen`` is the refit's number of components.
+    ``errors`` is (fits, components): the outer folds, and then the *refit*, which is the final fit on all rows.
+    ``chosen`` is the refit's number of components.
     """
     counts = np.arange(1, errors.shape[1] + 1)
     folds = {f"fold {number}": fold for number, fold in enumerate(errors[:-1][:_MOST_CURVES], 1)}
@@ -471,7 +492,8 @@ def _error_by_components_plot(held: HeldOut, errors: np.ndarray, chosen: int) ->
 def _learning_curves_plot(target: str, losses: Sequence[np.ndarray], kept: int) -> Plot:
     """A plot of a network's training and validation loss by epoch.
 
-    ``losses`` has an array (epochs, 2) for each fold, and then one for the refit. The refit keeps the epoch ``kept``.
+    ``losses`` has an array (epochs, 2) for each fold, and then one for the *refit*, which is the final fit on all rows.
+    The refit keeps its weights from the epoch ``kept``.
     """
     names = ["training", "inner validation"]
     curves = {f"fold {number}": fold for number, fold in enumerate(losses[:-1][:_MOST_CURVES], 1)}

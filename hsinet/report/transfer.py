@@ -42,6 +42,8 @@ _METHOD_IN_WORDS = {
 def transfer_answer(outcomes: Sequence[TargetOutcome], paired: bool, forced: bool) -> list[str]:
     """The opening paragraphs of the report of ``transfer``: how good the model is on the new instrument.
 
+    The *standards* are the few samples that were scanned on the new instrument to learn the correction.
+
     Args:
         outcomes: The result of the transfer for each target.
         paired: Whether the standards were scanned on both instruments. Otherwise they have lab values.
@@ -67,10 +69,12 @@ def expected_scores(outcome: TargetOutcome, paired: bool) -> dict[str, float]:
     """The scores to expect on the new instrument, for samples that vary as much as the standards.
 
     These are ``rmse`` and ``rpd`` against the lab, or ``accuracy`` and ``kappa`` for classes. The result is empty if
-    the scores cannot be estimated. ``paired`` says whether the standards were scanned on both instruments.
+    the scores cannot be estimated. The *standards* are the samples from which the correction was learnt, and ``paired``
+    says whether they were scanned on both instruments.
     """
     if outcome.classes:
         return _expected_class_scores(outcome)
+    # ``outcome.expected`` is the model's RMSE before the transfer, and ``outcome.spread`` is the SD of the reference.
     error = outcome.error(outcome.method)
     if not paired:  # a few standards cannot show that the error is lower than on the old instrument
         rmse = max(error, outcome.expected)
@@ -83,18 +87,23 @@ def expected_scores(outcome: TargetOutcome, paired: bool) -> dict[str, float]:
 def _expected_class_scores(outcome: TargetOutcome) -> dict[str, float]:
     """The accuracy and the kappa to expect of a classifier on the new instrument.
 
-    The result is empty if the model does not record its accuracy, or if the standards are all of one class.
+    The result is empty if the model does not record its accuracy, or if the standards (the samples that were used
+    for the transfer) are all of one class.
     """
     accuracy = outcome.expected_accuracy
     if np.isnan(accuracy) or not np.ptp(outcome.reference.argmax(1)):
         return {}
     answers = outcome.left_out[outcome.method].argmax(1)
+    # The accuracy that the same predictions would reach by chance.
     chance = float(outcome.reference.mean(0)[answers].mean())
     return {"accuracy": accuracy, "kappa": (accuracy - chance) / (1 - chance)}
 
 
 def _mark_and_grade(outcome: TargetOutcome, paired: bool) -> tuple[Mark, str]:
-    """The mark and the grade of the model on the new instrument. The grade completes "the model is …"."""
+    """The symbol (✓, ! or ✗) for the model on the new instrument, and words that say what it is good for.
+
+    The words complete the sentence "the model is …".
+    """
     scores = expected_scores(outcome, paired)
     if not scores:
         return Mark.LIMITED, "of unknown accuracy"
@@ -104,7 +113,11 @@ def _mark_and_grade(outcome: TargetOutcome, paired: bool) -> tuple[Mark, str]:
 
 
 def _target_verdict(outcome: TargetOutcome, paired: bool, forced: bool) -> Verdict:
-    """The paragraph on one target: the expected error, the correction used, and how well the standards agree."""
+    """The paragraph on one target: the expected error, the correction used, and how well the standards agree.
+
+    The *standards* are the samples from which the correction was learnt. ``paired`` says whether they were scanned on
+    both instruments, and ``forced`` whether the user chose the correction.
+    """
     scores = expected_scores(outcome, paired)
     mark, use = _mark_and_grade(outcome, paired)
     error = f", {error_phrase(scores, 'about ')}" if scores else ""
@@ -115,7 +128,7 @@ def _target_verdict(outcome: TargetOutcome, paired: bool, forced: bool) -> Verdi
             if outcome.classes
             else f"RPD {format_value(scores['rpd'])}"
         )
-        words = [f"That is for samples that vary as the standards do ({basis})."]
+        words = [f"This applies to samples that vary as the standards do ({basis})."]
     elif np.isnan(outcome.accuracy):
         words = ["The model does not record its accuracy: see the report of its training."]
     else:
@@ -131,7 +144,7 @@ def _target_verdict(outcome: TargetOutcome, paired: bool, forced: bool) -> Verdi
         why = ", since no correction was clearly better"
     words.append(f"{_METHOD_IN_WORDS[method].capitalize()}{why}.")
     standards = f"{outcome.standards:,} standards" + (", left out in turn," if changed else "")
-    if outcome.margins is None:
+    if outcome.margins is None:  # a classifier has no prediction intervals
         before = f", against {outcome.agreement('none'):.0%} uncorrected" if changed else ""
         words.append(
             f"The {standards} get the old instrument's class in {outcome.agreement(method):.0%} of scans{before}."
@@ -188,7 +201,10 @@ def transfer_page(
 
 
 def _class_table(outcome: TargetOutcome) -> PageTable:
-    """A table of each standard's predicted class on both instruments. Disagreements come first, highlighted."""
+    """A table of each standard's predicted class on both instruments. Disagreements come first, highlighted.
+
+    The *standards* are the samples from which the correction was learnt.
+    """
     classes = np.array(outcome.classes)
     old = classes[outcome.reference.argmax(1)]
     new = classes[outcome.left_out[outcome.method].argmax(1)]
@@ -202,7 +218,8 @@ def _class_table(outcome: TargetOutcome) -> PageTable:
 def _agreement_plot(outcome: TargetOutcome, reference: str) -> Plot:
     """A plot of the new instrument's predictions for the standards, before and after the correction.
 
-    ``reference`` names what is on the x axis: the lab value, or the old instrument's prediction.
+    The *standards* are the samples from which the correction was learnt. ``reference`` names what is on the x axis: the
+    lab value, or the old instrument's prediction.
     """
     x = outcome.reference[:, 0]
     corrected = outcome.left_out[outcome.method][:, 0]

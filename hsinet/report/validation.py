@@ -67,7 +67,7 @@ def validation_page(
 
 
 def summary_table(checks: Sequence[TargetValidation]) -> pd.DataFrame:
-    """A table with a row for each target: whether the calibration holds, and the main scores."""
+    """A table with a row for each target: whether the calibration is still accurate, and the main scores."""
     rows = []
     for check in checks:
         row = {"target": check.held.target, "calibration": _STATES[check.holds], "rows": len(check.held.rows)}
@@ -85,7 +85,7 @@ def summary_table(checks: Sequence[TargetValidation]) -> pd.DataFrame:
 
 
 def validation_answer(checks: Sequence[TargetValidation]) -> list[str]:
-    """The opening paragraphs of the report of ``validate``, which say whether the calibration still holds.
+    """The opening paragraphs of the report of ``validate``, which say whether the calibration is still accurate.
 
     Each target gets a verdict. If there are several targets, a summary of all comes first.
     """
@@ -100,7 +100,10 @@ def validation_answer(checks: Sequence[TargetValidation]) -> list[str]:
 
 
 def _target_verdict(check: TargetValidation) -> Verdict:
-    """The paragraph on one target: whether the calibration holds, its grade, and what to do if it fails."""
+    """The paragraph on one target: whether the calibration is still accurate, what it is good for, and what to do.
+
+    ``check.holds`` is True if the calibration is still accurate, False if it fails a test, and None if that is unclear.
+    """
     target = check.held.target
     figures = check.figures
     count = len(check.held.rows)
@@ -114,7 +117,7 @@ def _target_verdict(check: TargetValidation) -> Verdict:
     if check.holds and not np.ptp(check.held.observed):
         mark = Mark.LIMITED
         decision = f"The calibration for {target} still holds, but these samples all have the same lab value."
-        words = [found, "They cannot show whether it tells samples apart."]
+        words = [found, "They cannot show whether the calibration can distinguish samples."]
     elif check.holds:
         mark = Mark.YES if skill.mark is Mark.YES else Mark.LIMITED
         joint = "and" if mark is Mark.YES else "but"
@@ -165,7 +168,7 @@ def _describe_failure(check: TargetValidation, name: str) -> str:
 
 
 def _why_unclear(check: TargetValidation) -> str:
-    """A sentence that says why the check cannot decide whether the calibration holds."""
+    """A sentence that says why the validation cannot decide whether the calibration is still accurate."""
     if np.isnan(check.expected):
         return "This model does not record its accuracy: compare with the report of its training."
     if check.beyond_limits:
@@ -180,11 +183,12 @@ def _why_unclear(check: TargetValidation) -> str:
 
 
 def _advice(check: TargetValidation) -> str:
-    """What the user should do about a calibration that failed its check. The simplest likely cure is given."""
+    """What the user should do about a calibration that failed its validation. The simplest likely remedy is given."""
     doubtful = np.count_nonzero(check.diagnosis["suspect"] != "")
+    # Suspect samples are blamed only if they are at most a fifth of the rows.
     if 0 < doubtful <= len(check.held.rows) / 5 and not check.without_suspects().faults:
         return "Check the suspect samples first: without them, no test fails."
-    if check.unit_factor:
+    if check.unit_factor:  # the lab values seem to be in another unit
         return f"The lab values {describe_unit_factor(check.unit_factor)}, and check again."
     has_bias_or_slope = bool({"bias", "slope"} & set(check.beyond_limits))
     if has_bias_or_slope and check.sep_after_correction <= SEP_LIMIT * check.expected:
@@ -193,8 +197,12 @@ def _advice(check: TargetValidation) -> str:
             f"which should bring the error to about {format_value(check.sep_after_correction)}."
         )
     not_enough = "A correction of bias and slope is not enough. " if has_bias_or_slope else ""
-    if check.shifted:
-        return f"{not_enough}Transfer it by paired scans. If the material is new, train again with these samples."
+    if check.shifted:  # many spectra are unlike the training spectra
+        return (
+            f"{not_enough}Scan some samples on both instruments, and give them to hsinet transfer as --old and --new. "
+            "If the material is new, train again with these samples."
+        )
+    # The predictions hardly follow the lab values, although the expected RMSE is well below the lab values' SD.
     if (
         not check.held.classes
         and check.figures["pearson"] < 0.2

@@ -19,7 +19,7 @@ def run():
 
 def test_a_check_never_replaces_a_saved_model(run, tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "stored/0.1/run", tmp_path, dirs_exist_ok=True)
-    with pytest.raises(InputError, match="holds a saved model"):
+    with pytest.raises(InputError, match="contains a saved model"):
         hsinet.validate(run, NEW, out=tmp_path, overwrite=True)
 
 

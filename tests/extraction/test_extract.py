@@ -123,7 +123,7 @@ def test_a_table_is_never_replaced_unasked():
     hsinet.extract(["a.hdr", "b.hdr"], out="t.csv")
     for scans, options, message in [
         ("a.hdr", {"out": "mine.csv"}, "not as extract left it"),
-        ("a.hdr", {"out": "t.csv"}, "not named now"),
+        ("a.hdr", {"out": "t.csv"}, "that this command was not given"),
         (".", {"out": "t.csv", "overrides": ["scale=10"]}, "other settings"),
         (".", {"out": "a.img"}, "should end in"),
     ]:
@@ -268,7 +268,7 @@ def test_rows_outlive_their_scans_and_a_failed_scan_stays_out_during_review():
     Path("b.hdr").unlink(), Path("b.img").unlink()
     with pytest.raises(hsinet.InputError, match="have moved"):
         open_extraction("t.csv")
-    with pytest.raises(hsinet.InputError, match=r"not named now \('b'\)"):
+    with pytest.raises(hsinet.InputError, match=r"that this command was not given \('b'\)"):
         hsinet.extract(".", out="t.csv")
 
 
