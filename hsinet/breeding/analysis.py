@@ -93,6 +93,9 @@ class TrialAnalysis:
     ) -> Self:
         """Choose the trial's model, check its design, and fit each trait whose variances can be estimated.
 
+        A field trend, or a residual variance for each site, is added where it fits better. A design column that the
+        model needs and lacks raises an ``InputError``.
+
         Args:
             trial: The trial.
             rows: The table that it was built from. Notes for the user are added to it.
@@ -102,16 +105,15 @@ class TrialAnalysis:
             whole_value: Whether related clones or lines that have replicates also get a non-additive effect.
         """
         if not trial.traits:
-            raise InputError("Name at least one trait with --target.")
+            raise InputError("Name at least one trait with --target, such as --target height.")
         factor = _heritability_factor(trial, settings)
         trial = _apply_settings_to_model(trial, rows, settings, factor, whole_value)
         has_one_value_per_group = trial.assays.max() <= 1 and not trial.model.related
         if unreplicated and has_one_value_per_group and trial.assays.sum(0).min() > 2:
             model = replace(trial.model.without_field(), residual_by_site=False, assumed_share=_ASSUMED_SHARE)
             trial = trial.with_model(model)
-            tests = np.repeat(
-                [[0], [1], [np.nan]], len(trial.traits), 1
-            )  # h² is from 0 to 1, and has no p-value
+            # The interval of h² is from 0 to 1, and there is no p-value.
+            tests = np.repeat([[0], [1], [np.nan]], len(trial.traits), 1)
             return cls._from_fit(trial, trial.fit(), settings, 1.0, rows.notes, tests)
 
         is_joint = settings.traits == "joint" and len(trial.traits) > 1
@@ -125,9 +127,8 @@ class TrialAnalysis:
             crosses = build_trial(rows, trial.traits, trial.terms.as_crosses(), trial.auxiliary_names)
             return cls.fit(crosses, rows, settings)
 
-        as_requested = (
-            separate  # the design is checked on this fit, since an added trend could hide a missing term
-        )
+        # The design is checked on this fit, since an added trend could hide a missing term.
+        as_requested = separate
         if settings.interval != "within_families":  # that bootstrap works only for families in blocks
             trial, separate = add_field_trend_if_better(trial, separate, is_joint, rows.note)
         check_design(trial, as_requested, rows)
@@ -176,9 +177,9 @@ class TrialAnalysis:
         return analysis
 
     def reported_values(self, values_of: Callable[[TrialFit], np.ndarray]) -> np.ndarray:
-        """The array (traits, ...) that ``values_of`` gives for a fit, with each trait's row from its reported fit.
+        """The array (traits, ...) that ``values_of`` gives for a fit, with each trait's row from the fit chosen for it.
 
-        A trait's reported fit is ``effects``, or ``separate`` where ``is_reported_separately``.
+        That is the main fit (``effects``), or the fit of the trait alone where ``is_reported_separately`` is true.
         """
         values = values_of(self.effects).copy()
         if self.is_reported_separately.any():
@@ -186,7 +187,10 @@ class TrialAnalysis:
         return values
 
     def reported_table(self, table_of: Callable[[TrialFit], pd.DataFrame]) -> pd.DataFrame:
-        """The table that ``table_of`` gives for a fit, with each ``target``'s rows from that trait's reported fit."""
+        """The table that ``table_of`` gives for a fit, with each trait's rows from the fit chosen for that trait.
+
+        That is the main fit (``effects``), or the fit of the trait alone where ``is_reported_separately`` is true.
+        """
         table = table_of(self.effects)
         if not self.is_reported_separately.any() or table.empty:
             return table
@@ -226,12 +230,12 @@ class TrialAnalysis:
 
     @cached_property
     def variances(self) -> pd.DataFrame:
-        """``variances.csv``: each term's variance in each trait, with its standard error unless it is zero."""
+        """``variances.csv``: each random term's variance in each trait, with its standard error unless it is zero."""
         return self.reported_table(lambda fit: _variances_table(self.trial, fit))
 
     @cached_property
     def covariances(self) -> pd.DataFrame:
-        """``covariances.csv``: each term's covariance for each pair of traits in a joint fit; else empty."""
+        """``covariances.csv``: each random term's covariance for each pair of traits. Empty without a joint fit."""
         effects = self.effects
         model = self.trial.model
         if not isinstance(effects, JointFit) or model.assumed_share:
@@ -273,7 +277,7 @@ class TrialAnalysis:
 
     @cached_property
     def field_correlations(self) -> pd.DataFrame:
-        """``field_correlations.csv``: each trait's trend correlation between neighbouring rows, and columns."""
+        """``field_correlations.csv``: the field trend's correlation between adjacent rows, and adjacent columns."""
         field = self.trial.model.field
         rows = []
         if field:
@@ -364,7 +368,7 @@ class TrialAnalysis:
 
 
 def _has_variance_from_prior(fit: TrialFit, p: np.ndarray) -> np.ndarray:
-    """(traits,) whether a joint fit's prior raised a trait's genetic variance, and the data show no such variance.
+    """(traits,) whether a trait's genetic variance in a multi-trait fit comes from the prior, and not from the data.
 
     The prior gives every trait some genetic variance, even pure noise. The data show genetic variance if the trait's
     own values do (``p``, one for each trait), or if it has a significant genetic covariance with another trait.
@@ -383,13 +387,15 @@ def _has_variance_from_prior(fit: TrialFit, p: np.ndarray) -> np.ndarray:
 
 
 def _components_table(trial: Trial, fit: TrialFit, factor: float, tests: np.ndarray) -> pd.DataFrame:
-    """A row for each trait, with its main variances, its heritability and the mean reliability of its BLUPs.
+    """The table of variance components: a row for each trait, with its variances, h² and mean BLUP reliability.
 
     ``tests`` (3, traits) holds the lower and the upper bound of h², and the p-value for h² = 0.
     """
     h2 = factor * fit.share
     lower, upper, p = tests
-    if isinstance(fit, JointFit):  # the bounds are those of the separate fits, so they may not hold this h²
+    if isinstance(
+        fit, JointFit
+    ):  # the bounds are those of the separate fits, so this h² may lie outside them
         lower = np.minimum(lower, h2)
         upper = np.maximum(upper, h2)
     per_family, total = _count_individuals(trial)
@@ -449,7 +455,11 @@ def _parents_table(trial: Trial, fit: TrialFit) -> pd.DataFrame:
 
 
 def _individuals_table(trial: Trial, fit: TrialFit, factor: float) -> pd.DataFrame:
-    """A row for each trait and individual, with its breeding value. ``factor`` is the heritability factor."""
+    """A table with a row for each trait and individual, and that individual's breeding value.
+
+    ``factor`` is the additive variance over the family variance, such as 4 for half-sibs. The parents of crosses, or
+    the mothers of related half-sib families, get rows too.
+    """
     model = trial.model
     ids, groups = np.zeros((2, 0), object)
     values, reliability = np.zeros((2, len(trial.traits), 0))
@@ -500,28 +510,32 @@ def _effects_table(
 
 
 def _groups_table(trial: Trial, fit: TrialFit) -> pd.DataFrame:
-    """``blups.csv``: a row for each trait and group, with its BLUP and the columns that this design adds."""
+    """``blups.csv``: a row for each trait and group (family, clone, line or cross), with its BLUP.
+
+    Some designs add columns: the value with the population's effect, the specific combining ability (SCA), the whole
+    value (with non-additive and fixed effects), and the difference from the mean of the check varieties.
+    """
     counts = _count_individuals(trial)[0]
     model = trial.model
-    merit = fit.merit
+    whole = fit.merit  # the groups' whole values, by which they are ranked
     is_cross = model.group_is == "cross"
     is_listed = (counts > 0) | model.related | is_cross
     if isinstance(fit, JointFit):
-        is_listed |= merit.reliability > 1e-6  # a family without values can be predicted from other traits
-    table = _effects_table(trial.families, trial.traits, merit if is_cross else fit.groups, counts, is_listed)
+        is_listed |= whole.reliability > 1e-6  # a family without values can be predicted from other traits
+    table = _effects_table(trial.families, trial.traits, whole if is_cross else fit.groups, counts, is_listed)
     if trial.terms.population:
-        table["with_population"] = merit.value[is_listed]
-        table["pev_with_population"] = merit.pev[is_listed]
+        table["with_population"] = whole.value[is_listed]
+        table["pev_with_population"] = whole.pev[is_listed]
     if is_cross:
-        table["sca"] = (merit.value - fit.groups.value)[is_listed]
+        table["sca"] = (whole.value - fit.groups.value)[is_listed]
     elif model.group_level_fixed or model.term_index("specific"):
-        table["whole_value"] = merit.value[is_listed]
-        table["pev_whole_value"] = merit.pev[is_listed]
+        table["whole_value"] = whole.value[is_listed]
+        table["pev_whole_value"] = whole.pev[is_listed]
     family = np.nonzero(is_listed)[1]
     if trial.terms.check:
         table["check"] = trial.checks[family]
-        mean_of_checks = pd.DataFrame(merit.value).where(is_listed & trial.checks).mean(axis=1).to_numpy()
-        table["over_checks"] = (merit.value - mean_of_checks[:, None])[is_listed]
+        mean_of_checks = pd.DataFrame(whole.value).where(is_listed & trial.checks).mean(axis=1).to_numpy()
+        table["over_checks"] = (whole.value - mean_of_checks[:, None])[is_listed]
     if trial.terms.candidates:
         table["candidate"] = trial.candidates[family]
     return table
@@ -530,7 +544,12 @@ def _groups_table(trial: Trial, fit: TrialFit) -> pd.DataFrame:
 def _apply_settings_to_model(
     trial: Trial, rows: Table, settings: AnalysisSettings, factor: float, whole_value: bool
 ) -> Trial:
-    """The trial with the model that the heritability ``factor``, ``whole_value`` and ``settings.residual`` ask for."""
+    """The trial with its model changed as the user's settings ask.
+
+    Related groups become families of sibs unless the heritability ``factor`` is 1; a note in ``rows`` says so if the
+    factor was chosen automatically. With ``whole_value``, replicated clones or lines get a non-additive effect. With
+    ``residual=by_site``, each site gets its own residual variance.
+    """
     if trial.model.group_is == "genotype" and factor != 1:
         trial = _with_related_families(trial, rows)
         if settings.factor == "auto":
@@ -598,19 +617,18 @@ def _groups_are_mothers(trial: Trial) -> bool:
         f"--{trial.terms.relatives_from} lists each {group!r}, such as {trial.families[0]!r}, but not how the rows "
         f"of one {group!r} are related. If they are half-sibs, with that parent, set heritability.factor=4. If they "
         "are copies of one clone or line, set heritability.factor=1. If they are full-sibs, name the mothers with "
-        "--group and the fathers with --sire."
+        "--group and the fathers with --sire, such as --group mother --sire father."
     )
 
 
 def _with_related_families(trial: Trial, rows: Table) -> Trial:
-    """A copy of the trial in which the related groups count as families of sibs, and not as clones or lines.
+    """A copy of the trial in which the related groups are treated as families of sibs, and not as clones or lines.
 
     The genetic term is then the families' effect, and the model's individuals are the single trees.
     """
     ids = trial.ids
-    if (
-        trial.factors.single_column("subject") is None and not pd.Index(ids).is_unique
-    ):  # the ids name the families
+    if trial.factors.single_column("subject") is None and not pd.Index(ids).is_unique:
+        # The ids name the families, so each tree is named after its row.
         ids = np.array([f"row {row + 1}" for row in rows.rows[trial.rows].tolist()], dtype=object)
     individual_of, individuals = pd.factorize(ids)
     genetic, *others = trial.model.random
@@ -640,6 +658,7 @@ def _fit_estimable_traits(trial: Trial, rows: Table) -> tuple[Trial, SeparateFit
     for reason in reasons:
         rows.note(f"A trait is left out: {reason}")
     for term, estimated in zip(trial.model.random, effects.estimated.max(0), strict=False):
+        # A non-additive (specific) term is asked for with --random.
         flag = "random" if term.role == "specific" else term.role
         is_users_term = flag in ("subject", "population", "random") and term.name in trial.factors.named[flag]
         if is_users_term and not estimated:

@@ -34,21 +34,26 @@ class Structure:
         self.cells = np.arange(size), np.arange(size)
 
     def precision(self, correlations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The values of K⁻¹ at its ``cells`` (cells, batch), and log|K| (batch,),
-        for ``correlations`` (batch, count).
+        """The non-zero values of the inverse covariance K⁻¹ (cells, batch), and log|K| (batch,).
 
-        If K has no parameters, the batch axis has the length 1.
+        ``correlations`` (batch, count) are K's parameters. If K has no parameters, the batch axis has the length 1.
         """
         return np.ones((len(self.cells[0]), 1)), np.zeros(1)
 
     def precision_derivatives(self, correlations: np.ndarray, which: int) -> tuple[np.ndarray, np.ndarray]:
-        """The derivatives of K⁻¹'s values and of log|K| by the correlation at position ``which``."""
+        """The derivatives of K⁻¹'s values and of log|K| by the correlation at position ``which``.
+
+        K is the covariance among a random term's levels. The derivatives come from the complex-step method.
+        """
         stepped = correlations + _COMPLEX_STEP * 1j * (np.arange(self.correlations) == which)
         values, log_det = self.precision(stepped)
         return values.imag / _COMPLEX_STEP, log_det.imag / _COMPLEX_STEP
 
     def effect_derivative(self, correlations: np.ndarray, which: int, effects: np.ndarray) -> np.ndarray:
-        """``K′K⁻¹u`` for ``effects`` u (levels, batch, traits), where K′ is K's derivative by correlation ``which``."""
+        """``K′K⁻¹u`` for ``effects`` u (levels, batch, traits), where K′ is K's derivative by correlation ``which``.
+
+        K is the covariance among a random term's levels. Only a subclass whose K has correlations implements this.
+        """
         raise NotImplementedError
 
 
@@ -92,7 +97,7 @@ class Field(Structure):
         records_by_site = [placed[site[placed] == code] for code in np.unique(site[placed])]
         lines = [[np.unique(positions[records, axis]) for axis in (0, 1)] for records in records_by_site]
         # ``lines`` holds each site's distinct rows and distinct columns.
-        # Distances count in the usual step from one row, or column, to the next.
+        # The unit of distance is the median step from one row, or column, to the next.
         steps = np.ones(2)
         for axis in (0, 1):
             gaps = np.concatenate([np.diff(pair[axis]) for pair in lines])
@@ -134,7 +139,8 @@ class Field(Structure):
     def precision(self, correlations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values of K⁻¹ at its ``cells`` (cells, batch), and log|K| (batch,), for ``correlations`` (batch, 2).
 
-        K⁻¹ is the Kronecker product of two tridiagonal AR1 precision matrices, along the rows and along the columns.
+        K is the field trend's correlation matrix. K⁻¹ is the Kronecker product of two tridiagonal AR1 precision
+        matrices, along the rows and along the columns.
         """
         values = np.ones((1, 1))
         log_det = np.zeros(1)
@@ -150,7 +156,8 @@ class Field(Structure):
     def effect_derivative(self, correlations: np.ndarray, which: int, effects: np.ndarray) -> np.ndarray:
         """``K′K⁻¹u`` for ``effects`` u (knots, batch, traits), where K′ is K's derivative by correlation ``which``.
 
-        ``which`` is 0 for the correlation between rows, and 1 for that between columns.
+        K is the field trend's correlation matrix over its knots (grid points). ``which`` is 0 for the correlation
+        between rows, and 1 for that between columns.
         """
         correlation = correlations[:, which, None, None]
         parts = []
@@ -172,14 +179,15 @@ class Field(Structure):
 
 
 def _count_knots(knots: list) -> int:
-    """The number of knots in all sites' grids, from each site's rows and columns that have knots."""
+    """The number of knots (grid points of a field trend) at all sites, from each site's grid rows and columns."""
     return sum(len(rows) * len(columns) for rows, columns in knots)
 
 
 def _choose_knots(lines: list[list[np.ndarray]], max_knots: int) -> list[list[np.ndarray]]:
-    """Thin each site's rows and columns (``lines``) evenly, until the grids have at most ``max_knots`` knots in all.
+    """Choose the rows and columns of each site's grid for a field trend, with at most ``max_knots`` points in all.
 
-    The first and the last row and column of a site are always kept.
+    ``lines`` holds each site's rows and columns, which are thinned evenly. The first and the last row and column of a
+    site are always kept.
     """
     longest = np.array([[len(line) for line in pair] for pair in lines]).max(0)
     strides = -(-longest // _MAX_KNOTS_IN_LINE)
@@ -191,12 +199,14 @@ def _choose_knots(lines: list[list[np.ndarray]], max_knots: int) -> list[list[np
         can_thin = strides < longest - 1
         if _count_knots(knots) <= max_knots or not can_thin.any():
             return knots
+        # Thin the axis that has been thinned least so far, or the longer axis if they are equal.
         strides[np.lexsort((-longest, strides, ~can_thin))[0]] += 1
 
 
 def _interpolation_weights(positions: np.ndarray, knots: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The indices and the weights that interpolate linearly at ``positions``: of the knot before,
-    and of the knot after.
+    """The indices and weights for linear interpolation at ``positions`` between the grid points ``knots``.
+
+    Returns two pairs (indices, weights): for the knot before each position, and for the knot after it.
     """
     fractional_index = np.interp(positions, knots, np.arange(len(knots)))
     before = fractional_index.astype(int)
@@ -207,7 +217,7 @@ def _interpolation_weights(positions: np.ndarray, knots: np.ndarray) -> list[tup
 
 
 def _grid_cells(rows: int, columns: int) -> np.ndarray:
-    """The non-zero upper entries of the precision matrix of a grid: each knot with itself and with its neighbours.
+    """The non-zero upper entries of a grid's precision matrix: each knot (grid point) with itself and its neighbours.
 
     Neighbours include the diagonal ones. The result is (4, entries): the two knots, and then the entry's positions in
     the row chain and in the column chain. A chain lists each knot's diagonal value, followed by its link to the next
@@ -239,7 +249,7 @@ class RandomTerm:
 
     @classmethod
     def from_field(cls, field: Field) -> "RandomTerm":
-        """The random term of a field trend, whose levels are the field's knots."""
+        """The random term of a field trend, whose levels are the points of the field's grid."""
         no_level = np.full(len(field.site), -1)
         return cls("field", "field", no_level, field.size, False, field=field, weights=field.incidence)
 

@@ -58,7 +58,7 @@ def _fitted_term_names(trial: Trial, fit: TrialFit, only_phenotypic: bool = Fals
 
 
 def _describe_terms(trial: Trial, fit: TrialFit) -> list[str]:
-    """Sentences on how the model was fitted, on its fixed and random terms, and on what counts in the ranking."""
+    """Sentences on how the model was fitted, on its fixed and random terms, and on which effects the ranking uses."""
     named = trial.factors.named
     model = trial.model
     words = trial.words
@@ -67,7 +67,7 @@ def _describe_terms(trial: Trial, fit: TrialFit) -> list[str]:
         sentences = ["The traits were fitted together by REML, with their covariances in every random term."]
         if fit.shrinkage:
             sentences.append(
-                f"A prior that counts as much as {fit.shrinkage:g} {words.groups} makes those covariances more stable."
+                f"A prior with the weight of {fit.shrinkage:g} {words.groups} makes those covariances more stable."
             )
     places = " within ".join(reversed(named["site"] + named["block"]))
     fixed = [places or "the mean", *named["fixed"], *(f"a slope on {name}" for name in named["covariate"])]
@@ -85,11 +85,11 @@ def _describe_terms(trial: Trial, fit: TrialFit) -> list[str]:
         )
     elif specific:
         sentences.append(
-            f"The effect of {model.random[specific].name} is the non-additive genetic value, and counts in the ranking."
+            f"The effect of {model.random[specific].name} is the non-additive genetic value. The ranking includes it."
         )
     for name, _ in model.group_level_fixed:
         sentences.append(
-            f"The effect of {name} is the same within each {words.group}, so it counts in the ranking."
+            f"The effect of {name} is the same within each {words.group}, so the ranking includes it."
         )
     return sentences
 
@@ -126,7 +126,7 @@ def _describe_heritability(trial: Trial, fit: TrialFit, factor: float) -> list[s
         sentences.append(f"The factor {factor:g}{kind} is set by heritability.factor ({_FACTOR_ADVICE}).")
     if model.term_index("population") is not None:
         population = trial.factors.named["population"][0]
-        sentences.append(f"The effect of {population} counts in the ranking, and not in heritability.")
+        sentences.append(f"The ranking includes the effect of {population}, and heritability does not.")
     return sentences
 
 
@@ -140,7 +140,8 @@ def explain_unestimable(trial: Trial, position: int) -> str:
     if trial.model.group_is == "cross":
         return (
             f"{trait} has too few crosses that share a parent, so general and specific combining ability cannot be "
-            "separated. Add crosses, or rank the crosses alone, with --group and without --parent."
+            "separated. Add crosses. Or rank only the crosses: leave out --parent, and name their column with --group, "
+            "such as --group cross."
         )
     if trial.model.related:
         return (
@@ -155,7 +156,7 @@ def explain_unestimable(trial: Trial, position: int) -> str:
     if trial.model.is_plain:
         return (
             f"{trait} has too few families that share a block, so family, block and residual variance cannot be "
-            "separated. Check --block, or leave it out."
+            "separated. Check that --block names the column of blocks, or leave --block out."
         )
     return (
         f"{trait} has too few families that share a site, a block and each --fixed level, so its genetic variance "
@@ -178,7 +179,10 @@ def list_notes_on_terms(analysis: "TrialAnalysis") -> list[str]:
 
 
 def _omitted_terms(trial: Trial, fit: TrialFit) -> Findings:
-    """Which traits lack the block, family×block or family×site term that the user's flags imply, and why."""
+    """Which traits lack the block, family×block or family×site term that the user's flags imply, and why.
+
+    Returns a mask (traits,) for the text of each note.
+    """
     model = trial.model
     named = trial.factors.named
     has_one_block = (trial.cells.count.sum(1) > 0).sum(1) == 1
@@ -206,7 +210,10 @@ def _omitted_terms(trial: Trial, fit: TrialFit) -> Findings:
 
 
 def _zero_variances(analysis: "TrialAnalysis") -> Findings:
-    """For each non-genetic random term, which traits estimate its variance as zero, and which cannot estimate it."""
+    """For each non-genetic random term, which traits estimate its variance as zero, and which cannot estimate it.
+
+    Returns a mask (traits,) for the text of each note.
+    """
     variances = analysis.reported_values(lambda fit: fit.variances)
     findings = {}
     for index, term in enumerate(analysis.trial.model.random[1:], 1):
@@ -223,12 +230,16 @@ def _zero_variances(analysis: "TrialAnalysis") -> Findings:
 
 
 def _heritability_warnings(analysis: "TrialAnalysis") -> Findings:
-    """Which traits have no genetic variance, no residual variance, or a heritability above 1."""
+    """Which traits have no genetic variance, no residual variance, or a heritability above 1.
+
+    Returns a mask (traits,) for the text of each note. One more note is for traits whose separate fit is reported.
+    """
     model = analysis.trial.model
     h2 = analysis.components.h2.to_numpy()
     specific = analysis.reported_values(lambda fit: fit.variance("specific"))
     has_no_genetics = (h2 == 0) & (specific == 0)
-    # A field trend may rightly take the place of the residual.
+    # A variance ratio at its upper bound means no residual variance. With a field trend that is no fault, since the
+    # trend may take the place of the residual.
     has_huge_ratio = (analysis.separate.point[:, : len(model.random)] >= MAX_COORDINATE).any(1)
     has_no_residual = has_huge_ratio & (analysis.effects.model.field is None)
     return {
@@ -247,7 +258,8 @@ def _heritability_warnings(analysis: "TrialAnalysis") -> Findings:
         "high. Relatives may be closer than stated, or share their environment": has_no_residual
         & model.related,
         "heritability is above 1. The cause may be chance, families that share their environment, or relatives that "
-        f"are closer than assumed (set heritability.factor: {_FACTOR_ADVICE})": h2 > 1,
+        "are closer than assumed. For closer relatives, set the factor, such as heritability.factor=2 "
+        f"({_FACTOR_ADVICE})": h2 > 1,
     }
 
 

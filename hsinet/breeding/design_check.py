@@ -87,7 +87,7 @@ def check_design(trial: Trial, fit: TrialFit, table: Table) -> None:
                     f"The ranking of the families may differ between the levels of {name!r}. To allow for that, add "
                     f"{shlex.join(['--site', name])}."
                 )
-    # Relationships already hold some of the differences between populations. And a column whose header does not mean
+    # Relationships already explain some of the differences between populations. And a column whose header does not mean
     # ancestry may be a trait of whole families.
     if population and (
         trial.model.related or terms.parent or not _header_means_ancestry(population.columns[0])
@@ -119,7 +119,7 @@ def _describe_missing_terms(trial: Trial, missing: list[MissingTerm]) -> str:
 
 
 def _header_suggests(header: str, kind: str) -> bool:
-    """Whether ``header`` names a design factor of this ``kind``, such as "site" or "subject".
+    """Whether ``header`` names a design factor of this ``kind``, such as "site" or "subject" (an individual).
 
     An ambiguous header, such as "dead tree" or "border plant", does not name a subject.
     """
@@ -151,10 +151,10 @@ def _candidate_headers(trial: Trial, table: Table) -> list[str]:
 
 
 def _unused_columns(trial: Trial, table: Table) -> dict[str, np.ndarray]:
-    """By header, the trees' level codes (−1 where empty) in each column that the model lacks and that could be a
-    factor.
+    """The columns that the model does not use and that could be design factors, as level codes (trees,) by header.
 
-    Such a column holds text, dates or whole numbers, has repeated values, and is filled for most trees.
+    Such a column holds text, dates or whole numbers, has repeated values, and is filled for most trees. An empty cell
+    has the code −1.
     """
     columns = {}
     for name in _candidate_headers(trial, table):
@@ -199,7 +199,8 @@ def _find_repeated_measures(
 ) -> MissingTerm | None:
     """Find an unused column which shows that several rows are of one individual or plot, and so are not replicates.
 
-    ``columns`` are the unused columns' codes by header, and ``adjusted`` (trees, traits) the corrected values.
+    ``columns`` are the unused columns' codes by header, and ``adjusted`` (trees, traits) the values corrected for the
+    design. Returns the column with the flags to add (--subject or --random), or None.
     """
     if trial.terms.subject:
         return None
@@ -218,6 +219,7 @@ def _find_repeated_measures(
             continue
         unit = np.where(codes >= 0, combination_codes(cell, codes), -1)
         units = len(np.unique(unit[rows]))
+        # Skip a column whose units (trees or plots) have about one row each, or are whole families.
         if units > rows.sum() / _MIN_ROWS_PER_LEVEL or is_nested_in(family[rows], unit[rows]):
             continue
 
@@ -243,6 +245,7 @@ def _find_repeated_measures(
                 ["--subject", subject, *(["--fixed", occasions[0]] if occasions else [])],
             )
 
+        # The unit is not an individual, but it may be a plot that needs a random term.
         is_modelled = any(
             is_nested_in(term.level[: len(family)][rows], unit[rows]) for term in trial.model.random
         )
@@ -257,25 +260,26 @@ def _find_repeated_measures(
 
 
 def _stay_alike_across(values: np.ndarray, outer: np.ndarray, inner: np.ndarray, across: np.ndarray) -> bool:
-    """Whether the plots that ``inner`` names within ``outer`` keep similar ``values`` at all levels of the column
-    ``across``.
+    """Whether each plot or tree keeps similar ``values`` at all levels of the column ``across``.
 
-    They do if its levels are dates on which the same plots were measured. They do not if its levels are places that
-    only reuse the plots' names. ``values`` is (rows, traits), and the other arguments are codes (rows,).
+    That is so if the levels are dates on which the same plots were measured, and not if they are places that only
+    reuse the plots' names. ``inner`` names the plots within ``outer``, such as the family. ``values`` is
+    (rows, traits), and the other arguments are codes (rows,).
     """
     record = combination_codes(outer, inner, across)
     first = np.unique(record, return_index=True)[1]
     means = pd.DataFrame(values).groupby(record).mean()
+    # The plots must explain 20% of the variance, with p below 0.0001.
     return _explains_variance(means.to_numpy(), outer[first], inner[first], 1e-4, 0.2)
 
 
 def _find_dates_named_as_places(
     trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray, table: Table
 ) -> MissingTerm | None:
-    """Find a --site or --block column whose levels are really years or dates,
-    on which the same trees or plots were measured.
+    """Find a --site or --block column that really holds dates, on which the same trees or plots were measured.
 
-    ``columns`` are the unused columns' codes by header, and ``adjusted`` (trees, traits) the corrected values.
+    ``columns`` are the unused columns' codes by header, and ``adjusted`` (trees, traits) the corrected values. Returns
+    the column with the flags to add, or None.
     """
     factors = trial.factors
     family = trial.design.family
@@ -288,6 +292,7 @@ def _find_dates_named_as_places(
         plot = ":".join([factors.group, *others])
         cell = combination_codes(family, *(codes[name] for name in others))
         levels = (term.level[: len(family)] for term in trial.model.random[1:])
+        # Skip this column if a random term already links the rows of one plot across its levels.
         if any(is_nested_in(level, cell) and not is_nested_in(level, times) for level in levels):
             continue
         has_plots = bool(others and trial.terms.block) and occasion != places[-1]
@@ -298,17 +303,16 @@ def _find_dates_named_as_places(
             is_tree = _header_suggests(name, "subject") or (nested and _is_once_per_occasion(tree, times))
             if is_tree and _stay_alike_across(adjusted, outer if nested else cell, tree, times):
                 flags = ["--subject", name if nested else f"{plot}:{name}", "--fixed", occasion]
-                cure = f"take {occasion!r} out of --site and --block, which are for places"
+                advice = f"take {occasion!r} out of --site and --block, which are for places"
                 description = (
                     f"The column {name!r} shows that the same individuals were measured in each {occasion!r}. "
-                    f"So {cure}."
+                    f"So {advice}."
                 )
-                if not _header_suggests(
-                    name, "subject"
-                ):  # it may as well name clones, with a copy in each place
+                if not _header_suggests(name, "subject"):
+                    # The column may also name clones, with a copy in each place.
                     description = (
                         f"Rows that share a {name!r} are more alike than other rows of their family. If they are one "
-                        f"individual, {cure}, and use {shlex.join(flags)}. If they are copies of a clone:"
+                        f"individual, {advice}, and use {shlex.join(flags)}. If they are copies of a clone:"
                     )
                     flags = ["--random", name]
                 return MissingTerm([name, plot] if has_plots else [name], description, flags)
@@ -322,15 +326,14 @@ def _find_dates_named_as_places(
 
 
 def _is_once_per_occasion(unit: np.ndarray, times: np.ndarray) -> bool:
-    """Whether every row has a different combination of the codes ``unit`` (a tree or plot) and ``times`` (an
-    occasion).
-    """
+    """Whether no tree or plot (codes ``unit``) has two rows on the same occasion (codes ``times``)."""
     return bool(combination_codes(unit, times).max(initial=-1) == len(unit) - 1)
 
 
 def _find_averaged_occasions(trial: Trial, table: Table) -> tuple[MissingTerm | None, bool]:
-    """Find a column, such as a date, over which the rows of one id were averaged as repeat scans although it affects
-    them.
+    """Find a column, such as a date, that shows that rows averaged as repeat scans are really repeated measures.
+
+    Such a column differs between the rows of one id, and affects their values.
 
     Returns:
         The missing term or None, and whether some ids lack one of the occasions.
@@ -387,7 +390,8 @@ def _find_missing_sites_or_blocks(
 ) -> MissingTerm | None:
     """Find unused columns of sites, replicates, blocks or dates that explain the model's ``residuals`` (trees, traits).
 
-    A typical case is blocks that are numbered anew at each site, where the user named only the blocks.
+    A typical case is blocks that are numbered anew at each site, where the user named only the blocks. Returns the
+    columns with the flag that each needs (--site, --block or --fixed), or None.
     """
     family = trial.design.family
     place = trial.design.block  # becomes finer with each column that is found
@@ -443,6 +447,7 @@ def _is_missing_place(
     ``codes``, ``family`` and ``place`` (the blocks) are codes (trees,), and ``residuals`` is (trees, traits).
     """
     cells = combination_codes(place, codes)
+    # Too fine: too many levels, or under 2 trees in each new block. Splits few: under 30% more blocks than before.
     is_too_fine = codes.max() >= _MAX_PLACES or 2 * cells.max() > len(cells)
     splits_few_places = cells.max() + 1 < 1.3 * len(np.unique(place))
     if is_too_fine or splits_few_places:
@@ -460,7 +465,10 @@ def _is_missing_place(
 
 
 def _describe_missing_places(flag_by_column: dict[str, str], named: dict[str, list[str]]) -> MissingTerm:
-    """The finding for columns that each need --site, --block or --fixed. ``named`` has the user's headers by flag."""
+    """The message and the flags for columns that the model lacks, and that each need --site, --block or --fixed.
+
+    ``named`` has the headers that the user already gave, by flag.
+    """
     sites = [name for name, flag in flag_by_column.items() if flag == "--site"]
     flags = ["--site", ":".join(named["site"] + sites)] if sites else []
     for name, flag in flag_by_column.items():
@@ -468,7 +476,7 @@ def _describe_missing_places(flag_by_column: dict[str, str], named: dict[str, li
             flags += [flag, name]
     listed = " and ".join(map(repr, flag_by_column))
     if not named["block"] or set(flag_by_column.values()) == {"--fixed"}:
-        description = f"The values differ by {listed}. The model lacks that term, and so counts it as noise."
+        description = f"The values differ by {listed}. The model lacks that term, and so treats it as noise."
         return MissingTerm(list(flag_by_column), description, flags)
     if "--block" in flags:  # the user's blocks are nested in the new ones
         for name in named["block"]:
@@ -481,8 +489,7 @@ def _describe_missing_places(flag_by_column: dict[str, str], named: dict[str, li
 
 
 def _find_recurring_positions(trial: Trial, columns: dict[str, np.ndarray]) -> MissingTerm | None:
-    """Find an unused design column, such as the replicate,
-    in each level of which the same row and column numbers are used.
+    """Find an unused design column, such as the replicate, whose levels all use the same row and column numbers.
 
     Without that column, the trends of several fields would be merged into one.
     """
@@ -506,18 +513,17 @@ def _find_recurring_positions(trial: Trial, columns: dict[str, np.ndarray]) -> M
 
 
 def _share_of_families_per_place(places: np.ndarray, family: np.ndarray) -> float:
-    """The share of all families that an average level of ``places`` holds; 1 for complete blocks."""
+    """The share of all families that an average block or site (codes ``places``) contains; 1 for complete blocks."""
     return float(
         (combination_codes(places, family).max() + 1) / len(np.unique(places)) / len(np.unique(family))
     )
 
 
 def _looks_planned(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
-    """Whether the column ``name`` was planned and not observed:
-    the families are spread over it more evenly than by chance.
+    """Whether the column ``name`` looks like a planned design factor, and not like an observation.
 
-    For a column with the header of a design factor, it is enough that the table is sorted by it. ``codes`` and
-    ``family`` are (trees,).
+    It does if the families are spread over its levels more evenly than by chance. For a column with the header of a
+    design factor, it is enough that the table is sorted by it. ``codes`` and ``family`` are (trees,).
     """
     is_sorted = np.count_nonzero(np.diff(codes)) <= 2 * codes.max()
     if is_sorted and role_of_header(name) in (*DESIGN, *_ROLES_BY_KIND["population"]):
@@ -528,6 +534,7 @@ def _looks_planned(name: str, codes: np.ndarray, family: np.ndarray) -> bool:
     first = np.unique(cell, return_index=True)[1]
     expected = np.bincount(level)[level[first]] * np.bincount(group)[group[first]] / len(codes)
     chi_squared = (np.bincount(cell) ** 2 / expected).sum() - len(codes)
+    # The lower tail of χ²: the counts are closer to the expected counts than chance would make them.
     return bool(chdtr(level.max() * group.max(), max(chi_squared, 0)) < 1e-3)
 
 
@@ -547,6 +554,7 @@ def _find_missing_population(
         code_of_family = codes.groupby(family).first().fillna(-1).astype(int)
         agrees_with_family = (code_of_family[family].to_numpy() == codes)[codes.notna()]
         is_nested = agrees_with_family.mean() >= 0.9  # a few cells may be mistyped
+        # A population must have at least 1.5 families on average.
         if not is_nested or code_of_family.nunique() > len(code_of_family) / 1.5:
             continue
         level = 0.05 if _header_suggests(name, "population") else 1e-3
@@ -563,10 +571,10 @@ def _find_missing_population(
 def _find_reused_family_names(
     trial: Trial, columns: dict[str, np.ndarray], adjusted: np.ndarray
 ) -> MissingTerm | None:
-    """Find a column of populations in each of which the same family names are used,
-    so unrelated families would be merged.
+    """Find a column of populations that use the same family names, so that unrelated families would be merged.
 
-    ``columns`` are the unused columns' codes by header, and ``adjusted`` (trees, traits) the corrected values.
+    ``columns`` are the unused columns' codes by header, and ``adjusted`` (trees, traits) the corrected values. Returns
+    the finding with the flags to add, or None.
     """
     family = trial.design.family
     group = trial.factors.group

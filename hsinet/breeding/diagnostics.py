@@ -1,6 +1,4 @@
-"""Diagnostics of a trial's genetic signal: its agreement between blocks, sites and tissues,
-and its size at each band.
-"""
+"""Diagnostics of a trial's genetic signal: its agreement between blocks, sites and tissues, and its size by band."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,8 +28,9 @@ def correlation(first: np.ndarray, second: np.ndarray, method: str = "pearson") 
 
 
 def _block_deviations(count: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """Each family×block cell's ``mean`` (..., families, blocks) less the average cell of its block;
-    NaN where ``count`` is 0.
+    """Each family×block cell's ``mean`` (..., families, blocks), minus the average of the cell means in its block.
+
+    The result is NaN where ``count`` is 0.
     """
     filled = count > 0
     centre = (mean * filled).sum(-2, keepdims=True) / np.maximum(filled.sum(-2, keepdims=True), 1)
@@ -74,10 +73,10 @@ def tissue_pairs(traits: Sequence[str], tissues: Sequence[str]) -> list[tuple[in
 def tissue_contrasts(
     trial: Trial, blups: np.ndarray, pairs: Sequence[tuple[int, int]], seed: int = 0
 ) -> pd.DataFrame:
-    """Compare pairs of traits, such as lignin in two tissues: their mean difference within trees,
-    and their BLUPs' correlation.
+    """Compare pairs of traits, such as lignin in two tissues.
 
-    Relatives' differences are not independent, so the interval and the test resample whole families.
+    The table gives their mean difference within trees, and the correlation of their BLUPs. Relatives' differences are
+    not independent, so the interval and the test resample whole families.
 
     Args:
         trial: The trial.
@@ -123,11 +122,11 @@ def band_shares(trial: Trial) -> pd.DataFrame:
 
 
 def cross_block_accuracy(trial: Trial, predicted: np.ndarray) -> pd.DataFrame:
-    """For each trait, how well predictions from one block's spectra correlate with the family's lab values in other
-    blocks.
+    """For each trait, correlate a family's predictions in one block with its lab values in the other blocks.
 
-    Different trees share only their family, so the environment that one tree's spectrum and assay share cannot raise
-    this correlation. ``predicted`` (traits, families, blocks) holds the cell means of held-out predictions.
+    The spectra and the lab values then come from different trees, which share only their family. So a tree's own
+    environment cannot raise this correlation. ``predicted`` (traits, families, blocks) holds the mean held-out
+    prediction from the spectra of each family×block cell.
 
     Returns:
         A table with ``target``; ``spectra``, that correlation; and ``lab``, the same correlation for the block's own
@@ -147,8 +146,7 @@ def cross_block_accuracy(trial: Trial, predicted: np.ndarray) -> pd.DataFrame:
 
 
 def site_values(trial: Trial, fit: TrialFit, directions: np.ndarray) -> pd.DataFrame:
-    """``sites.csv``: each group's effect at each site where the trait was measured,
-    and its rank among the groups there.
+    """``sites.csv``: each group's effect and rank at each site where the trait was measured.
 
     Rank 1 is the highest value, or the lowest for a trait whose entry in ``directions`` (traits,) is −1.
     """

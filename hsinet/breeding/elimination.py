@@ -6,7 +6,7 @@ For a pedigree, the first stage is the reduced animal model of Quaas and Pollak 
 follows Takahashi et al. (1973).
 
 An *equation* stands for one effect on all the traits that are fitted together, so each entry of a matrix is a
-(traits, traits) block. A *slot* is the storage position of one non-zero block. Matrices are held as (slots, batch,
+(traits, traits) block. A *slot* is the storage position of one non-zero block. Matrices are stored as (slots, batch,
 traits, traits): the diagonal blocks first, then the upper block of each linked pair of equations.
 """
 
@@ -21,7 +21,7 @@ from hsinet.errors import InputError
 MAX_CORE = 10_000  # equations × traits; the dense core then takes 800 MB
 SINGULAR_MESSAGE = (
     "The model cannot be fitted: two of its terms describe the same differences, or the terms explain the values "
-    "exactly. Leave out one of the design's flags, such as --random or --fixed."
+    "exactly. Leave out one of the flags that add a term, such as --random or --fixed."
 )
 _MAX_PAIRS = 20_000_000  # of links, over all stages; this bounds the memory of the index arrays
 _SMALL_CORE = 60  # equations; so few are faster to invert than to absorb
@@ -86,7 +86,8 @@ class Stage:
     def orient(self, blocks: np.ndarray) -> np.ndarray:
         """Transpose the links' stored ``blocks`` where needed, so that the pivot's traits are in the rows.
 
-        Only the upper triangle is stored. Applying this twice gives the stored blocks again.
+        Only the upper triangle is stored. Applying this twice gives the stored blocks again. A link is the block
+        between a pivot (an equation that is being eliminated) and another equation.
         """
         if blocks.shape[-1] == 1:
             return blocks
@@ -95,11 +96,11 @@ class Stage:
 
 
 class EliminationPlan:
-    """The order in which the equations of a sparse symmetric matrix are absorbed: the stages, and the remaining core.
+    """The order in which the equations of a sparse symmetric matrix are absorbed (eliminated), stage by stage.
 
     Args:
         pattern: (equations, equations) non-zero where two equations are linked.
-        dense: (equations,) true for those that must stay in the core.
+        dense: (equations,) true for those that must stay in the core (the equations that are solved densely).
         traits: How many traits are fitted together.
 
     Raises:
@@ -127,10 +128,10 @@ class EliminationPlan:
         self.core = np.flatnonzero(remaining)
         if len(self.core) * traits > MAX_CORE:
             each = f" for each of {traits} traits" if traits > 1 else ""
-            cure = "Set traits=separate, or analyse" if traits > 1 else "Analyse"
+            advice = "Set traits=separate, or analyse" if traits > 1 else "Analyse"
             raise TooLarge(
                 f"This model is too large: it must solve for {len(self.core):,} effects together{each} (blocks, "
-                f"parents, genotyped lines and other levels), and the limit is {MAX_CORE:,}. {cure} fewer sites or "
+                f"parents, genotyped lines and other levels), and the limit is {MAX_CORE:,}. {advice} fewer sites or "
                 "generations at once."
             )
         row, column = np.searchsorted(self.core, np.divmod(keys, size))
@@ -139,17 +140,18 @@ class EliminationPlan:
         self.core_cells = (np.r_[diagonal, row], np.r_[diagonal, column])
 
     def slots_of(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
-        """The storage slots of the entries at ``row`` and ``column`` in the pattern's upper triangle."""
+        """The storage positions (slots) of the entries at ``row`` and ``column`` in the matrix's upper triangle."""
         off_diagonal = self.size + np.searchsorted(self._keys, row.astype(np.int64) * self.size + column)
         return np.where(row == column, row, off_diagonal)
 
     def _choose_pivots(
         self, row: np.ndarray, column: np.ndarray, remaining: np.ndarray, dense: np.ndarray
     ) -> np.ndarray:
-        """A mask of the equations to absorb next: those with few links, and with fewer than any such neighbour.
+        """A mask of the equations to absorb (eliminate) next in a sparse Cholesky factorisation.
 
-        ``row`` and ``column`` list the current links. The mask is all false when a further stage would cost more than
-        it saves.
+        ``row`` and ``column`` list the links, which are the non-zero entries off the diagonal. Equations with few links
+        are chosen; of two such equations that are linked, only the one with fewer links. The mask is all false when a
+        further stage of elimination would cost more than it saves.
         """
         count = remaining.sum()
         degree = np.bincount(np.r_[row, column], minlength=self.size)
@@ -162,15 +164,17 @@ class EliminationPlan:
         candidates = np.flatnonzero(chosen)[np.argsort(degree[chosen], kind="stable")]
         pairs = np.cumsum(degree[candidates] * (degree[candidates] - 1) // 2)
         chosen[candidates[self.pairs + pairs > self._max_pairs]] = False
+        # Stop if few equations remain, or if this stage would absorb under 3% of them.
         return np.asarray(chosen & (count > _SMALL_CORE and chosen.sum() >= 0.03 * count))
 
     def _add_stage(
         self, chosen: np.ndarray, keys: np.ndarray, slots: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Append the stage that absorbs the ``chosen`` equations,
-        and return the keys and slots of the links after it.
+        """Append to ``stages`` the step that absorbs (eliminates) the ``chosen`` equations.
 
-        Absorbing an equation links all its neighbours to each other. Each new link (fill-in) gets a new slot.
+        A link is a non-zero entry off the diagonal, with a key (row × size + column) and a slot (storage position).
+        Absorbing an equation links all its neighbours to each other. Each new link (fill-in) gets a new slot. Returns
+        the keys and slots of the links that remain.
         """
         row, column = np.divmod(keys, self.size)
         linked = chosen[row] | chosen[column]
@@ -179,9 +183,8 @@ class EliminationPlan:
         pivot = (np.cumsum(chosen) - 1)[pivot[order]]
         neighbour = neighbour[order]
         slot = slots[linked][order]
-        later_links = (
-            np.cumsum(np.bincount(pivot))[pivot] - np.arange(len(pivot)) - 1
-        )  # links of the same pivot
+        # For each link, how many links of the same pivot follow it.
+        later_links = np.cumsum(np.bincount(pivot))[pivot] - np.arange(len(pivot)) - 1
         left = np.repeat(np.arange(len(pivot)), later_links)
         right = left + 1 + np.arange(len(left)) - (np.cumsum(later_links) - later_links)[left]
 
@@ -263,7 +266,10 @@ class SparseFactorisation:
         return result
 
     def inverse(self) -> np.ndarray:
-        """The blocks (slots, batch, traits, traits) of each inverse matrix, at the pattern's non-zero positions."""
+        """The blocks (slots, batch, traits, traits) of each inverse matrix, at the pattern's non-zero positions.
+
+        A slot is the storage position of one non-zero block. The method is that of Takahashi et al. (1973).
+        """
         inverse = np.zeros((self.plan.slots, len(self.log_det), self.traits, self.traits))
         row, column = self.plan.core_cells
         inverse[self.plan.core_slots] = self.core_blocks[:, row, :, column]
@@ -327,10 +333,9 @@ class SparseFactorisation:
         return (equations[:, None] * self.traits + np.arange(self.traits)).ravel()
 
     def _inner_products(self, rows: sparse.csr_array, others: sparse.csr_array | np.ndarray) -> np.ndarray:
-        """For each unit, the inner products (units, traits, traits) of its rows in ``rows`` with its rows in
-        ``others``.
+        """The inner products (units, traits, traits) between each unit's rows in ``rows`` and its rows in ``others``.
 
-        Both matrices are (units × traits, columns).
+        Both matrices are (units × traits, columns). A unit, such as a family, has one row for each trait.
         """
         cells = rows.tocoo()
         products = np.zeros((rows.shape[0], self.traits))

@@ -73,7 +73,7 @@ class EquationLayout:
 
     @cached_property
     def plan(self) -> EliminationPlan:
-        """The order in which the equations are absorbed. Raises ``TooLarge`` if too many would remain."""
+        """The order in which the equations are eliminated. Raises ``TooLarge`` if too many would remain."""
         pattern = abs(self.matrix).T @ abs(self.matrix)
         is_dense = isinstance(self.kinship, Genomic)
         for term, span in zip(self.terms, self.spans, strict=True):
@@ -135,9 +135,7 @@ def row_pattern_codes(mask: np.ndarray) -> np.ndarray:
 
 @cache
 def symmetric_basis(traits: int) -> np.ndarray:
-    """A basis (entries, traits, traits) of the symmetric matrices:
-    one 0/1 matrix for each entry of the upper triangle.
-    """
+    """A basis (entries, traits, traits) of the symmetric matrices: a 0/1 matrix for each upper-triangle entry."""
     first, second = np.triu_indices(traits)
     basis = np.zeros((len(first), traits, traits))
     basis[np.arange(len(first)), first, second] = basis[np.arange(len(first)), second, first] = 1
@@ -153,10 +151,10 @@ class Parameters(NamedTuple):
 
 
 class LikelihoodSums(NamedTuple):
-    """The sums that make up a batch of restricted likelihoods and their derivatives: see
-    :meth:`Derivatives.from_sums`.
+    """The sums that make up a batch of restricted likelihoods and their derivatives.
 
-    The parameters are the upper triangles of the terms' covariances, then of the residuals', then the correlations.
+    :meth:`Derivatives.from_sums` defines them. The parameters are the upper triangles of the terms' covariances, then
+    of the residuals', then the correlations.
     """
 
     squares: np.ndarray  # (batch,)
@@ -221,7 +219,11 @@ class Equations:
         self._last: SolvedEquations | None = None
 
     def _grams_by_kind(self) -> sparse.csc_array:
-        """The Gram matrix ``WᵀW`` of the design matrix W over the records of each kind, as an array (slots, kinds)."""
+        """The Gram matrix ``WᵀW`` of the design matrix W over the records of each kind, as an array (slots, kinds).
+
+        Records of one *kind* have the same residual variance and the same missing values. A *slot* is the storage
+        position of one non-zero entry.
+        """
         layout = self.layout
         matrix = self.layout.matrix
         kind_of_cell = np.repeat(self.kind, np.diff(matrix.indptr))
@@ -255,8 +257,9 @@ class Equations:
         return all(map(np.array_equal, (batch_index, *parameters), (last.batch_index, *last.parameters)))
 
     def _factorise_and_solve(self, batch_index: np.ndarray, parameters: Parameters) -> SolvedEquations:
-        """Build the coefficient matrices ``WᵀR⁻¹W + G⁻¹`` for the values at ``batch_index``,
-        and solve for the effects.
+        """Build the mixed-model equations ``WᵀR⁻¹W + G⁻¹`` for the values at ``batch_index``, and solve them.
+
+        W is the design matrix, R the residual covariance, and G the covariance of the random effects.
         """
         layout = self.layout
         traits = layout.traits
@@ -266,6 +269,7 @@ class Equations:
         weights, log_dets = inverse_and_log_det(np.where(both_known, residuals, np.eye(traits)))
         weights *= both_known
         matrices = (self._grams @ weights.reshape(len(weights), -1)).reshape(-1, *weights.shape[1:])
+        # A huge diagonal entry keeps a fixed effect that cannot be estimated at zero.
         is_held_at_zero = ~self.is_estimable[:, batch_index]
         matrices[: len(is_held_at_zero)] += _HUGE_DIAGONAL * is_held_at_zero[..., None] * np.eye(traits)
         log_det = self._counts @ log_dets - np.log(_HUGE_DIAGONAL) * is_held_at_zero.sum((0, 2))
@@ -402,15 +406,17 @@ class Equations:
         return working
 
     def _residual_traces(self, solved: SolvedEquations, inverse: np.ndarray) -> list[np.ndarray]:
-        """For each stratum, the traces tr(PV′) (batch, entries) in the gradient by that stratum's residual
-        covariances.
+        """The traces tr(PV′) (batch, entries) that the REML gradient needs for the residual covariances.
+
+        There is one array for each stratum (a site with its own residual variance). P is the REML projection matrix,
+        and V′ the derivative of the values' covariance. ``inverse`` holds the non-zero blocks of the equations'
+        inverse.
         """
         layout = self.layout
         weights = solved.weights
         multiplicity = np.where(np.arange(len(inverse)) < layout.size, 1, 2)[:, None, None, None]
-        errors = _apply_to_first_axis(
-            self._grams.T, inverse * multiplicity
-        )  # of the fitted values, summed over each kind
+        # The error covariances of the fitted values, summed over each kind of record (those with the same weights).
+        errors = _apply_to_first_axis(self._grams.T, inverse * multiplicity)
         by_kind = self._counts[:, None, None, None] * weights - weights @ errors @ weights
         by_stratum = _apply_to_first_axis(
             indicators(layout.stratum[self._record_of_kind], layout.strata).T, by_kind
@@ -495,14 +501,14 @@ class Solution:
         return np.asarray(contrasts @ self.effects + 0.0).reshape(-1, self.traits)
 
     def prediction_errors(self, contrasts: sparse.csr_array) -> np.ndarray:
-        """The prediction error covariances (units, traits, traits) of ``contrasts``,
-        if the model's covariances were known.
+        """The prediction error covariances (units, traits, traits) of ``contrasts`` (weighted sums of the effects).
+
+        They assume that the model's covariances are known exactly.
         """
         return self.factor.covariances(sparse.csr_array(contrasts @ sparse.diags_array(self.error_scale)))
 
     def estimation_errors(self, contrasts: sparse.csr_array) -> np.ndarray | None:
-        """The further error covariances (units, traits, traits) of ``contrasts``,
-        since the model's covariances are estimates.
+        """The extra error covariances (units, traits, traits) of ``contrasts`` from estimating the model's covariances.
 
         Returns None for a fit that does not compute them.
         """
@@ -523,6 +529,8 @@ def to_solution(
     has_term: np.ndarray,
 ) -> Solution:
     """Convert the solved equations of one standardised data set to a :class:`Solution` in the values' units.
+
+    Raises an ``InputError`` if the equations were singular.
 
     Args:
         equations: The equations of the standardised values.
@@ -556,8 +564,8 @@ class SingleTraitSolver:
     """Gives the likelihoods and the effects of a batch of traits that are each fitted alone.
 
     The values are ``centre + spread · scaled``, where ``scaled`` is (records, batch). A fit's *ratios* are each
-    term's variance over the mean residual variance. If there are several strata, each one's residual variance over
-    that mean follows. The field's correlations come last.
+    term's variance over the mean residual variance. If each site has its own residual variance, those variances over
+    their mean follow. The field's correlations come last.
     """
 
     def __init__(
@@ -587,10 +595,12 @@ class SingleTraitSolver:
             solved = equations.solve(batch_index, self._parameters(ratios))
             return Derivatives.from_sums(*equations.sums(solved, with_residuals=layout.strata > 1))
 
+        # The share of each trait's values at each site, if the sites have their own residual variances.
         shares = np.zeros((self.scaled.shape[1], 0))
         if layout.strata > 1:
             counts = (indicators(layout.stratum, layout.strata).T @ equations.known[..., 0]).T
             shares = (counts + 1e-9) / (counts + 1e-9).sum(1, keepdims=True)
+        # A large model with a field trend is slow, so its search stops earlier and gives no profile likelihood.
         is_costly = layout.correlations > 0 and len(layout.plan.core) > _COSTLY_CORE
         return LikelihoodSurface(
             derivatives_of,
@@ -604,8 +614,7 @@ class SingleTraitSolver:
         )
 
     def solution(self, item: int, ratios: np.ndarray, residual: float, has_term: np.ndarray) -> Solution:
-        """The effects of the batch's trait at position ``item``,
-        at its variance ``ratios`` and ``residual`` variance.
+        """The effects of the trait at position ``item`` of the batch, at its variance ``ratios`` and ``residual``.
 
         The result is cached by ``item``, so the other arguments must be the same in every call for that trait.
         """
@@ -646,8 +655,7 @@ class SingleTraitSolver:
 def _rotated_surface(
     layout: EquationLayout, relationships: np.ndarray, values: np.ndarray
 ) -> LikelihoodSurface:
-    """The restricted likelihoods of standardised ``values`` (records, batch),
-    in a model whose only term is a kinship.
+    """The restricted likelihoods of standardised ``values`` (records, batch), if a kinship is the only random term.
 
     The records are rotated to be independent. Traits that lack the same records share one eigendecomposition.
     """
@@ -663,9 +671,7 @@ def _rotated_surface(
             rotated[item] = _RotatedRecords(eigenvalues, y[:, None], x, np.zeros(x.shape[1], int), freedom)
 
     def derivatives_of(batch_index: np.ndarray, ratios: np.ndarray) -> Derivatives:
-        """The deviances and their derivatives for the traits at ``batch_index``,
-        at their genetic variance ``ratios``.
-        """
+        """The deviances and their derivatives for the traits at ``batch_index``, at their variance ``ratios``."""
         sums = [
             rotated[item].sums(ratio[None], np.eye(1))
             for item, ratio in zip(batch_index, ratios, strict=True)
@@ -706,11 +712,11 @@ def _rotate_records(
 
 
 def rotated_sums_function(equations: Equations) -> Callable[[Parameters], LikelihoodSums] | None:
-    """A fast function from covariances to likelihood sums,
-    for one joint fit whose only random term is a dense kinship.
+    """A fast function from covariances to the sums of the REML likelihood, for a multi-trait fit with markers alone.
 
-    Returns None unless each line has one record and few values are missing. Each missing value becomes a fixed effect
-    of its own, which leaves the likelihood of the other values as it is.
+    It rotates the records by the kinship's eigenvectors. Returns None unless the kinship is the only random term, each
+    line has one record and few values are missing. Each missing value becomes a fixed effect of its own, which leaves
+    the likelihood of the other values as it is.
     """
     layout = equations.layout
     if not layout.has_markers_alone:

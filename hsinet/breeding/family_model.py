@@ -34,7 +34,7 @@ class Cells:
 
     @property
     def chunk_size(self) -> int:
-        """How many data sets of the batch are fitted together, so that their working arrays stay in the cache."""
+        """How many data sets of the batch are fitted together, so that their arrays fit in the CPU's cache."""
         _, families, blocks = self.count.shape
         return max(1, _CELLS_PER_CHUNK // (max(families, blocks) * blocks))
 
@@ -135,8 +135,9 @@ class CellEquations:
         return block[..., 0], family, mean - block.mT - family[..., None]
 
     def leverage(self) -> tuple[np.ndarray, np.ndarray]:
-        """``wᵀCw`` and ``(w²)ᵀCw`` (batch, families), for a family's cell weights w and the block effects' covariance
-        C.
+        """``wᵀCw`` and ``(w²)ᵀCw`` (batch, families): how much the error of the block effects affects each family.
+
+        w holds a family's weights in the family×block cells, and C is the covariance of the block effects.
         """
         product = (self.weight @ self.inverse) * self.weight
         return np.einsum("nfb->nf", product), np.einsum("nfb,nfb->nf", product, self.weight)
@@ -152,8 +153,9 @@ def cell_surface(cells: Cells) -> LikelihoodSurface:
 
 
 def _cell_derivatives(cells: Cells, ratios: np.ndarray) -> Derivatives:
-    """The REML deviance of ``cells`` and its derivatives,
-    at the family and family×block variance ``ratios`` (batch, 2).
+    """The REML deviance of families in blocks, and its derivatives, from the family×block ``cells``.
+
+    ``ratios`` (batch, 2) are the family variance and the family×block variance, each over the residual variance.
     """
     equations = CellEquations(cells.count, ratios)
     weight = equations.weight
@@ -193,9 +195,7 @@ def _cell_derivatives(cells: Cells, ratios: np.ndarray) -> Derivatives:
 
 @dataclass(frozen=True)
 class Estimates:
-    """Best linear unbiased predictions (BLUPs) of some units, such as families, with their errors,
-    in the values' units.
-    """
+    """Best linear unbiased predictions (BLUPs), such as those of families, with their errors, in the values' units."""
 
     value: np.ndarray  # (batch, units)
     pev: np.ndarray  # (batch, units) prediction error variance, allowing for the estimated fixed effects
@@ -236,7 +236,7 @@ class FamilyEffects:
 
     @property
     def free(self) -> np.ndarray:
-        """(batch, 2) which coordinates of the ``point`` were estimated."""
+        """(batch, 2) whether the family variance, and whether the family×block variance, could be estimated."""
         return np.column_stack([self.estimable, self.interaction])
 
     @property
@@ -276,7 +276,11 @@ def standardise_cells(cells: Cells) -> tuple[Cells, np.ndarray, np.ndarray]:
 
 
 def _fit_chunk(cells: Cells, plots: bool, fixed_point: np.ndarray | None) -> FamilyEffects:
-    """Fit families in blocks by REML to a batch that is small enough for the cache. See :func:`fit_reml`."""
+    """Fit families in blocks by REML to one chunk of a batch. The arguments are as in :func:`fit_reml`.
+
+    With ``plots``, a family×block term is fitted. With ``fixed_point``, the variance ratios are given and not
+    estimated.
+    """
     cells, centre, spread = standardise_cells(cells)
     family_df, interaction_df, within_df = cells.degrees_of_freedom()
     estimable = (family_df > 0) & (interaction_df + within_df > 0)

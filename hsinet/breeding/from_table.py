@@ -44,14 +44,10 @@ if TYPE_CHECKING:  # the model and the relatives need SciPy, which a saved model
 # The fast fit holds a dense matrix of blocks × blocks, and an array of families × blocks.
 MAX_BLOCKS = 2_000
 MAX_CELLS = 10_000_000
-_MIN_REPLICATED_CELLS = (
-    0.25  # the share of family×block cells that need several plots, for that term to be fitted
-)
-_OCCASION_FLAGS = (
-    "fixed",
-    "covariate",
-    "random",
-)  # their columns may separate the repeated measures of one tree
+# The share of family×block cells that need several plots, for that term to be fitted.
+_MIN_REPLICATED_CELLS = 0.25
+# The columns of these flags may separate the repeated measures of one tree.
+_OCCASION_FLAGS = ("fixed", "covariate", "random")
 Note = Callable[[str], None]  # shows a note to the user
 
 
@@ -192,10 +188,11 @@ def _match_relatives(
 def _usable_rows(
     table: Table, terms: Terms, factors: Factors, relatives: "Relatives | None", is_assayed: np.ndarray
 ) -> np.ndarray:
-    """The positions of the rows that the trial can use, with those that have no family last. A note counts the rest.
+    """The positions of the rows that the trial can use, with those that have no family last.
 
     A row needs a family, unless a file of relatives names it. It needs the other design columns only if it has lab
-    values, since a candidate with only a spectrum can be ranked without them.
+    values, since a candidate with only a spectrum can be ranked without them. A note says how many rows are left out.
+    An ``InputError`` is raised if no row with a family remains.
     """
     groups = factors.columns[factors.group]
     needed = factors.columns_for("site", "block", "subject", *_OCCASION_FLAGS)
@@ -268,9 +265,7 @@ def _has_parents(table: Table, terms: Terms) -> np.ndarray:
 
 
 def _plot_columns(table: Table, terms: Terms) -> list[str]:
-    """The headers of the columns that give each row its own plot name, or give each cross one name,
-    such as a hybrid's.
-    """
+    """The headers of the columns that name plots (a different one in each row) or hybrids (one for each cross)."""
     parents = [table.column(name) for name in terms.as_crosses().parent]
     known = _has_parents(table, terms).all(1)
     plot_columns = []
@@ -367,9 +362,13 @@ def _refuse_conflicting_rows(table: Table, factors: Factors) -> None:
             )
     for subject, subjects in factors.columns_for("subject").items():
         for name, labels in {group: groups, **factors.columns_for("place")}.items():
-            cure = f"If those are two individuals, write --subject {name}:{subject}."
-            cure += "" if name == group else " If the column holds dates of measuring, name it with --fixed."
-            refuse_split_unit(table, subjects, labels, subject, name, cure)
+            advice = f"If those are two individuals, write --subject {name}:{subject}."
+            advice += (
+                ""
+                if name == group
+                else " If the column holds dates, name it with --fixed, as in --fixed year."
+            )
+            refuse_split_unit(table, subjects, labels, subject, name, advice)
 
 
 def _group_rows_into_trees(
@@ -381,6 +380,8 @@ def _group_rows_into_trees(
     individual: np.ndarray | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Find the rows that are repeat scans of one tree on one occasion, from their ids, lab values and spectra.
+
+    Notes of ``table`` say which rows were merged, and which spectra are not used.
 
     Args:
         table, factors: The rows and their design columns.
@@ -409,8 +410,8 @@ def _group_rows_into_trees(
     if tree.max() < tree_by_id.max():
         table.note(
             f"{tree_by_id.max() - tree.max():,} rows have the same lab values or spectra as another row of their "
-            "family and block, so they are treated as copies, and each sample counts once. To say which rows are one "
-            "sample, use --id."
+            "family and block, so they are treated as copies of one sample. To say which rows are one "
+            "sample, name the column of sample ids with --id, such as --id tree."
         )
     if not misplaced.any():
         return tree, table.spectra
@@ -426,6 +427,7 @@ def _mean_by_tree(values: np.ndarray, tree: np.ndarray) -> np.ndarray:
 
     ``tree`` (rows,) numbers the trees in the order in which they first appear.
     """
+    # If the last code is that of the last row, each row is its own tree.
     return values if tree[-1] == len(tree) - 1 else pd.DataFrame(values).groupby(tree).mean().to_numpy()
 
 
@@ -434,8 +436,9 @@ def _tree_codes_from_ids(
 ) -> np.ndarray:
     """(rows,) tree codes in which rows that share an id, on one occasion, are repeat scans of one tree.
 
-    ``cell`` and ``occasion`` (rows,) are codes of the family×block cell, and of that with the other design columns.
-    An id in two cells is refused. So is an id on two occasions, unless there is a --subject.
+    ``cell`` and ``occasion`` (rows,) are codes: of the family×block cell, and of the cell combined with the other
+    design columns, such as a date. An id in two cells raises an ``InputError``. So does an id on two occasions, unless
+    there is a --subject. A note of ``table`` says that rows are averaged.
     """
     assert table.ids is not None
     tree = id_codes(table.ids)
@@ -446,7 +449,7 @@ def _tree_codes_from_ids(
         raise InputError(
             f"{table.where(conflict[0])} has the same id as {table.where(conflict[1])}, but another family or block. "
             "Rows that share an id must be repeat scans of one tree. Correct the row, or use --id to name a column "
-            "that is different for each tree."
+            "that is different for each tree, such as --id tree."
         )
     conflict = find_split_unit(tree, occasion)
     if conflict:
@@ -454,7 +457,7 @@ def _tree_codes_from_ids(
             raise InputError(
                 f"{table.where(conflict[0])} has the same id as {table.where(conflict[1])}, but another value in a "
                 "--fixed, --covariate or --random column. If one tree was measured repeatedly, name the column of ids "
-                "with --subject."
+                "with --subject, such as --subject tree."
             )
         tree = combination_codes(tree, occasion)
     table.note("Rows that share an id are repeat scans: they are averaged, and count once.")

@@ -77,10 +77,10 @@ def fit_jointly(
     Args:
         model: The trial's terms.
         values: (records, traits), NaN where missing. Only the values of one record share a residual.
-        per_group: (families, more traits) further traits with one value for each group. They have a mean, the terms
-            of the group's whole value and a residual of their own.
-        shrinkage: The prior's weight, in groups for each trait; 0 for plain REML. ``auto`` is 0 where groups are
-            many.
+        per_group: (families, more traits) further traits with one value for each group. Their model has a mean, the
+            group's genetic and population effects, and a residual.
+        shrinkage: The weight of a prior that makes the covariances more stable, as a number of groups (families) for
+            each trait; 0 for plain REML. ``auto`` is 0 where there are many groups.
         given: Covariances to use instead of estimating them. Either a :class:`Covariances`, or matrices by the name
             of the term, including ``residual``. A term that is left out is 0, and ``rho`` holds a field's two
             correlations.
@@ -123,6 +123,7 @@ def fit_jointly(
         else:
             weight = float(shrinkage)
         search.run(weight * traits, correlations, has_heritability)
+        # Plain REML gave a singular genetic covariance matrix, so search again with the prior.
         if shrinkage == "auto" and not weight and groups_per_covariance < _MANY_GROUPS and search.is_singular:
             search = CovarianceSearch(equations, start.scaled(1 / unit))
             search.run(USUAL_SHRINKAGE * traits, correlations, has_heritability)
@@ -146,9 +147,9 @@ class Covariances(NamedTuple):
         return self._replace(matrices=self.matrices * np.outer(factors, factors))
 
     def pooled(self, shares: np.ndarray) -> np.ndarray:
-        """The matrices (terms + 1, traits, traits), with the strata's residual covariances averaged into one.
+        """The covariance matrices (terms + 1, traits, traits), with the sites' residual matrices averaged into one.
 
-        ``shares`` (strata, traits) is the share of each trait's values in each stratum.
+        ``shares`` (strata, traits) is the share of each trait's values in each stratum (a site with its own residual).
         """
         roots = np.sqrt(shares)
         residual = np.einsum("sa,sab,sb->ab", roots, self.matrices[-len(shares) :], roots)
@@ -172,7 +173,7 @@ class _LazySeparateFit:
 
 
 def _limit_field_knots(model: MixedModel, traits: int) -> MixedModel:
-    """The model with a coarser grid in its field trend, if knots × traits would exceed ``MAX_KNOTS``."""
+    """The model with a coarser grid in its field trend, if grid points (knots) × traits would exceed ``MAX_KNOTS``."""
     field = model.field
     if field is None or field.size * traits <= MAX_KNOTS:
         return model
@@ -183,7 +184,7 @@ def _limit_field_knots(model: MixedModel, traits: int) -> MixedModel:
 def _joint_layout(model: MixedModel, traits: int, has_group_records: bool) -> EquationLayout:
     """The layout of the equations for fitting ``traits`` traits together. Raises :class:`TooLarge` past the limits.
 
-    With ``has_group_records``, one record is appended for each group, to hold traits with one value a group. The
+    With ``has_group_records``, one record is appended for each group, for traits with one value per group. The
     first block's effect serves as the mean of those records.
     """
     fixed = model.fixed
@@ -219,7 +220,10 @@ def _joint_layout(model: MixedModel, traits: int, has_group_records: bool) -> Eq
 
 
 def _stratum_shares(layout: EquationLayout, values: np.ndarray) -> np.ndarray:
-    """(strata, traits) the share of each trait's known ``values`` (records, traits) in each residual stratum."""
+    """(strata, traits) the share of each trait's known ``values`` (records, traits) in each residual stratum.
+
+    A stratum is a site with its own residual variance, or the whole trial if there is only one such variance.
+    """
     counts = indicators(layout.stratum, layout.strata).T @ ~np.isnan(values)
     return np.asarray(counts / counts.sum(0).clip(1))
 
@@ -239,11 +243,10 @@ def _given_covariances(
 
 
 def _initial_covariances(model: MixedModel, fit: SeparateFit, spread: np.ndarray, strata: int) -> Covariances:
-    """The start of a joint search: diagonal matrices with the variances of the separate ``fit``,
-    and each trait's terms.
+    """The covariances from which a multi-trait search starts: diagonal, with the variances of the separate ``fit``.
 
-    ``spread`` (traits,) holds the standard deviations of the fit's traits, and then of those with one value for each
-    group. ``strata`` is the number of residual variances.
+    The result also says which random terms each trait has. ``spread`` (traits,) holds the standard deviations of the
+    fit's traits, and then of those with one value for each group. ``strata`` is the number of residual variances.
     """
     terms = len(model.random)
     count = len(fit.residual)
@@ -254,7 +257,7 @@ def _initial_covariances(model: MixedModel, fit: SeparateFit, spread: np.ndarray
     variances[terms:, :count] = np.nan_to_num(fit.site_residuals[0].T) if strata > 1 else fit.residual
     has_term[terms:, :count] = variances[terms:, :count] > 0
 
-    # A trait with one value for each group shares its variance equally between the terms that it may have.
+    # For a trait with one value for each group, the variance is divided equally among the terms that it can have.
     is_group_term = np.array([term.role in GROUP_ROLES for term in model.random])
     has_independent_groups = model.term_index("specific") is not None or (
         model.group_is == "family" and not model.related
@@ -274,6 +277,7 @@ def _initial_covariances(model: MixedModel, fit: SeparateFit, spread: np.ndarray
     matrices = (variances * has_term)[:, :, None] * np.eye(len(spread))
     correlations = np.zeros(0)
     if model.field:
+        # Average the traits' field correlations, with more weight for a trait with a stronger trend.
         weights = fit.variance("field") / fit.residual.clip(1e-300) + 1e-9
         correlations = np.average(fit.field_correlations, 0, weights).clip(0.3 * model.field.has_axis, 0.95)
     return Covariances(matrices, has_term, correlations)
@@ -290,6 +294,7 @@ def _phenotypic_correlations(values: np.ndarray) -> np.ndarray:
     correlations = pairwise * pairs / (pairs + 2)
     np.fill_diagonal(correlations, 1)
     eigenvalues, vectors = np.linalg.eigh(correlations)
+    # Pairwise correlations can give negative eigenvalues, so raise the smallest ones above zero.
     positive = eigenvalues.clip(max(0.002, -eigenvalues[0]))
     return covariance_to_correlation((vectors * positive) @ vectors.T)
 
@@ -302,9 +307,7 @@ def covariance_to_correlation(covariances: np.ndarray) -> np.ndarray:
 
 
 class Deviance(NamedTuple):
-    """A deviance (−2 × log likelihood) or a penalty, with its gradient (parameters,) and curvature (parameters,
-    parameters).
-    """
+    """A deviance (−2 × log likelihood) or a penalty, with its gradient and curvature by the parameters."""
 
     deviance: float
     gradient: np.ndarray
@@ -352,10 +355,12 @@ class CovarianceSearch:
         return Parameters(terms, residuals, covariances.correlations[None])
 
     def run(self, shrinkage: float, phenotypic: np.ndarray, has_heritability: np.ndarray) -> None:
-        """Minimise the deviance, plus the prior's penalty, by damped Newton steps.
+        """Search for the covariances between traits by damped Newton steps, and store the best in ``covariances``.
+
+        The search minimises the REML deviance plus the prior's penalty.
 
         Args:
-            shrinkage: The prior's weight, in groups.
+            shrinkage: The prior's weight, as a number of groups (families); 0 for no prior.
             phenotypic: The traits' correlations (traits, traits), from which the search starts.
             has_heritability: (traits,) whether the starting genetic variance is an estimate, and not a placeholder.
         """
@@ -391,6 +396,7 @@ class CovarianceSearch:
                 continue
             damping /= 10
             curvature = tried.curvature
+            # After a short step, the gradient's change improves the approximate curvature.
             if np.abs(step).max() < 0.1:
                 curvature = bfgs_update(curvature[None], step[None], (tried.gradient - gradient)[None])[0]
             point = point + step
@@ -409,7 +415,7 @@ class CovarianceSearch:
     def sampling_covariance(self) -> np.ndarray:
         """The error covariance (parameters, parameters) of the estimates, from the likelihood alone.
 
-        A variance at zero counts as known, and so do its covariances.
+        A variance at zero is treated as known exactly, and so are its covariances.
         """
         has_variance = np.einsum("kii->ki", self.covariances.matrices) > _VARIANCE_FLOOR
         is_interior = (has_variance[:, :, None] & has_variance[:, None, :])[:, *self._upper].ravel()
@@ -418,18 +424,19 @@ class CovarianceSearch:
 
     @cached_property
     def unconstrained_covariance(self) -> np.ndarray:
-        """The parameters' error covariance from the likelihood alone, in which a variance at zero is free too."""
+        """The parameters' error covariance from the likelihood alone, where a variance at zero also has an error."""
         return 2 * generalised_inverse(self.likelihood.curvature, self.free)
 
     @cached_property
     def standard_errors(self) -> np.ndarray:
         """(parameters,) the estimates' standard errors; NaN for a parameter that the data cannot identify."""
         covariance = self.sampling_covariance
+        # For an identified parameter, the pseudo-inverse times the curvature has 1 on the diagonal.
         is_estimable = np.einsum("ij,ji->i", covariance, self.likelihood.curvature) / 2 > 1 - 1e-3
         return np.where(is_estimable, np.sqrt(covariance.diagonal().clip(0)), np.nan)
 
     def as_matrices(self, parameters: np.ndarray) -> np.ndarray:
-        """Unpack one value for each parameter into symmetric matrices (terms + strata, traits, traits)."""
+        """Unpack a vector of upper triangles into symmetric matrices (random terms + residuals, traits, traits)."""
         count = len(self._has_pair)
         matrices = np.zeros(self._has_pair.shape)
         entries = parameters[: count * len(self.basis)].reshape(count, -1)
@@ -437,9 +444,7 @@ class CovarianceSearch:
         return matrices
 
     def _append_correlations(self, entries: np.ndarray, value: float) -> np.ndarray:
-        """Extend a vector over the matrices' ``entries`` to all parameters,
-        with ``value`` for each field correlation.
-        """
+        """Extend a vector of covariance ``entries`` to all parameters, with ``value`` for each field correlation."""
         return np.r_[entries, np.full(len(self.covariances.correlations), value)]
 
     def _covariance_matrices(self, variances: np.ndarray, correlations: np.ndarray) -> np.ndarray:
@@ -459,7 +464,7 @@ class CovarianceSearch:
         correlations are a weakened form of the ``phenotypic`` ones.
 
         Args:
-            shrinkage: The prior's weight, in groups.
+            shrinkage: The prior's weight, as a number of groups (families).
             variances: (terms + strata, traits) the separate estimates.
             phenotypic: (traits, traits) the traits' phenotypic correlations.
             has_heritability: (traits,) which traits' variances may be averaged with those of correlated traits.
@@ -467,8 +472,8 @@ class CovarianceSearch:
         information = np.einsum("kii->ki", self.as_matrices(self.likelihood.curvature.diagonal()))
         squared_errors = (2 / information.clip(1e-300)).clip(max=1)
         variances = np.sqrt(variances**2 + squared_errors / 4)
-        # Traits that correlate closely have much the same heritability. Without that, the noise in their separate
-        # estimates would pass for a genetic contrast between them.
+        # Traits that correlate closely have much the same heritability. So their variances are averaged.
+        # Otherwise the noise in their separate estimates would look like a genetic contrast between them.
         terms = len(self.equations.layout.terms)
         may_pool = np.outer(has_heritability, has_heritability) | np.eye(len(phenotypic), dtype=bool)
         weights = phenotypic**2 * may_pool * self._has_pair[:terms]
@@ -619,8 +624,7 @@ class _LazySolution:
 class JointFit(TrialFit):
     """The fit of several traits together, with covariances between them.
 
-    Its batch is the traits at the positions ``trait_index``. Indexing it gives a view of fewer traits of the same
-    fit.
+    Its batch is the traits at the positions ``trait_index``. Indexing it gives the same fit, showing fewer traits.
     """
 
     def __init__(
@@ -643,13 +647,13 @@ class JointFit(TrialFit):
         self.residual = self.variances[:, -1]
 
     def __getitem__(self, chosen: slice | np.ndarray) -> Self:
-        """A view of the ``chosen`` traits, which shares this fit's search and solution."""
+        """This same fit, showing only the ``chosen`` traits. Nothing is fitted again."""
         parts = self.model, self._separate, self._search, self._centre, self._unit
         return type(self)(*parts, self.trait_index[chosen], self._solved)
 
     @property
     def all_covariances(self) -> Covariances:
-        """The covariances of all the fitted traits, in their units, including traits outside this view."""
+        """The covariances of all the fitted traits, in their units, including traits that indexing has left out."""
         return self._solved.all_covariances
 
     @cached_property
@@ -668,7 +672,7 @@ class JointFit(TrialFit):
 
     @property
     def estimated(self) -> np.ndarray:
-        """(traits, terms) whether each variance was estimated. None is, if no trait has a residual variance."""
+        """(traits, terms) whether each variance was estimated. All are false if no trait has a residual variance."""
         terms = len(self.model.random)
         has_term = self.all_covariances.has_term
         estimated = np.vstack([has_term[:terms], has_term[terms:].any(0)]).T
@@ -678,15 +682,18 @@ class JointFit(TrialFit):
 
     @cached_property
     def covariances(self) -> np.ndarray:
-        """(terms, traits, traits) each term's covariance matrix, with the residual's last; that is a mean,
-        if it differs by site.
+        """(terms, traits, traits) each random term's covariance matrix between the traits, and last the residual's.
+
+        If each site has its own residual matrix, the last is their mean.
         """
         return self._select_traits(self.all_covariances.pooled(self._solved.shares))
 
     @cached_property
     def covariance_errors(self) -> np.ndarray:
-        """(terms, traits, traits) the standard errors of :attr:`covariances`;
-        NaN for one that is zero or not identified.
+        """(terms, traits, traits) the standard errors of the covariances between traits.
+
+        An error is NaN if the covariance is zero or the data cannot identify it. If each site has its own residual
+        matrix, the last errors are those of their mean.
         """
         errors = self.stratum_covariance_errors[: len(self.model.random) + 1].copy()
         if self.model.residual_by_site:
@@ -706,19 +713,22 @@ class JointFit(TrialFit):
 
     @cached_property
     def stratum_covariance_errors(self) -> np.ndarray:
-        """(random terms + strata, traits, traits) the standard errors of :attr:`stratum_covariances`."""
+        """The standard errors of the covariance matrices between traits: each random term's, then each residual's.
+
+        The shape is that of :attr:`stratum_covariances`.
+        """
         errors = self._search.as_matrices(self._search.standard_errors)
         return self._select_traits(errors * np.outer(self._unit, self._unit))
 
     @property
     def has_evidence(self) -> np.ndarray:
-        """(random terms + strata, traits, traits) which covariances the data hold any information about."""
+        """(random terms + residuals, traits, traits) which covariances the data give any information about."""
         information = self._search.likelihood.curvature.diagonal() * self._search.free
         return self._select_traits(self._search.as_matrices(information)) > 1e-9
 
     @property
     def shrinkage(self) -> float:
-        """The weight that the prior had in this fit, in groups; 0 for plain REML."""
+        """The weight of the prior on this fit's covariances, as a number of groups (families); 0 for plain REML."""
         return self._search.shrinkage
 
     @property
@@ -751,7 +761,10 @@ class JointFit(TrialFit):
 
     @cached_property
     def _whole_value_weights(self) -> np.ndarray:
-        """(random terms + strata,) the weight of each covariance matrix in that of an average group's whole value."""
+        """The weight of each covariance matrix in the covariance of an average group's total genetic value.
+
+        The shape is (random terms + residuals,). Only the genetic, non-additive and population terms have a weight.
+        """
         parts = np.zeros(len(self.all_covariances.matrices))
         parts[: len(self.model.random)] = [term.role in GROUP_ROLES for term in self.model.random]
         parts[0] = self.model.group_variances.mean()
@@ -782,11 +795,10 @@ class JointFit(TrialFit):
         return self._select_traits(errors[None])[0]
 
     def genetic_test(self, first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
-        """Estimate the genetic covariance of two weighted sums of the traits, without the prior,
-        and its standard error.
+        """The genetic covariance of two weighted sums of the traits, without the prior, and its standard error.
 
-        ``first`` and ``second`` (traits,) are the weights. One Newton step, of limited length, takes back what the
-        prior and the bounds did to the fitted covariance.
+        ``first`` and ``second`` (traits,) are the weights. One Newton step, of limited length, removes the effect of
+        the prior and of the bounds from the fitted covariance.
         """
         search = self._search
         weights = np.zeros((2, len(self._unit)))
@@ -818,7 +830,7 @@ class JointFit(TrialFit):
         return p_values
 
     def _select_traits(self, matrices: np.ndarray) -> np.ndarray:
-        """The rows and columns of ``matrices`` (count, all traits, all traits) for the traits in this view."""
+        """The rows and columns of ``matrices`` (count, all traits, all traits) for the traits in ``trait_index``."""
         return matrices[:, self.trait_index[:, None], self.trait_index]
 
     def _solutions(self) -> Iterator[Solution]:
@@ -826,11 +838,14 @@ class JointFit(TrialFit):
         yield self._solved.solution
 
     def _join_traits(self, parts: Sequence[np.ndarray]) -> np.ndarray:
-        """The columns (..., traits) for this view's traits, from the array of the fit's one solution."""
+        """The columns for the traits in ``trait_index``, from the only array (..., all traits) in ``parts``."""
         return parts[0][..., self.trait_index]
 
     def _combine_predictions(self, parts: Sequence[Predictions], variance: np.ndarray) -> Estimates:
-        """The estimates (traits, units) for this view's traits, with their error covariances, from the one solution."""
+        """The BLUPs (traits, units) and their error covariances, for the traits in ``trait_index``.
+
+        ``parts`` has one item, since all traits are solved together. ``variance`` is that of the true effects.
+        """
         [(value, error, estimation_error)] = parts
         assert estimation_error is not None
         error = self._select_traits(error)

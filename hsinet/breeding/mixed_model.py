@@ -53,7 +53,7 @@ from hsinet.data.copies import first_rows
 GROUP_ROLES = ("genetic", "specific", "population")  # the terms that make up a group's whole value
 INITIAL_CORRELATION = 0.75  # of a field trend; from a low start, the search may end without a trend
 _INITIAL_FIELD_COORDINATE = 2.4  # a field's variance starts equal to the residual variance
-_CELLS_PER_CHUNK = 2**20  # family×block cells of bootstrap draws that are held at once
+_CELLS_PER_CHUNK = 2**20  # family×block cells of bootstrap draws that are in memory at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +66,8 @@ class MixedModel:
     design: Design  # of the records; the family is −1 where unknown
     fixed: sparse.csr_array  # (records, columns), the blocks first
     random: tuple[RandomTerm, ...]  # the genetic term first
-    group_weights: (
-        sparse.csr_array
-    )  # (families, levels) each group's effect as a sum of the genetic term's effects
+    # (families, levels) each group's effect as a sum of the genetic term's effects
+    group_weights: sparse.csr_array
     # What a group is to the genetic term: "family" (a level of it), "cross" (the sum of two parents' levels),
     # "genotype" (one related individual), "parent" (half a related individual) or "members" (the mean of its trees).
     group_is: str
@@ -76,9 +75,8 @@ class MixedModel:
     individual_of: np.ndarray  # (records,) each record's position in ``individuals``
     sites: np.ndarray  # (sites,) names; empty without sites
     site: np.ndarray  # (records,) codes, −1 for none
-    log_scale: float = (
-        0.0  # the sum of the logs of the covariates' SDs; it undoes their scaling in the deviance
-    )
+    # The sum of the logs of the covariates' SDs. It undoes their scaling in the deviance.
+    log_scale: float = 0.0
     # The name and the columns of each fixed factor that is constant within a group, and so is part of its value.
     group_level_fixed: tuple[tuple[str, slice], ...] = ()
     parents: np.ndarray | None = None  # (levels,) the names of the genetic term's levels, for crosses
@@ -135,9 +133,10 @@ class MixedModel:
 
     @property
     def phenotypic_weights(self) -> np.ndarray:
-        """(terms + 1,) how many times each variance counts in the phenotypic variance of one record: 0, 1 or 2.
+        """(random terms + 1,) the weight, 0, 1 or 2, of each variance in the phenotypic variance of one tree or plot.
 
-        The genetic variance counts twice for a cross, which has the combining abilities of two parents.
+        The genetic variance counts twice for a cross, which has the combining abilities of two parents. The residual's
+        weight is last.
         """
         weights = np.array([*(term.phenotypic for term in self.random), True], float)
         weights[0] = 2 if self.group_is == "cross" else 1
@@ -193,7 +192,10 @@ class MixedModel:
         return self._fit_equations(values, fixed_point, near)
 
     def _fit_cells(self, values: np.ndarray, fixed_point: np.ndarray | None) -> "SeparateFit":
-        """Fit families in blocks to ``values`` (records, batch) from their cell means, at ``fixed_point`` if given."""
+        """Fit families in blocks to ``values`` (records, batch) by REML, from the means of the family×block cells.
+
+        If ``fixed_point`` (the search point of another fit) is given, its variance ratios are kept and not estimated.
+        """
         cells = self.design.cells(values)
         fit = fit_reml(cells, self.term_index("plots") is not None, fixed_point)
         return SeparateFit(
@@ -211,7 +213,11 @@ class MixedModel:
     def _fit_equations(
         self, values: np.ndarray, fixed_point: np.ndarray | None, near: "SeparateFit | None"
     ) -> "SeparateFit":
-        """Fit any model to ``values`` (records, batch) by its mixed-model equations, at ``fixed_point`` if given."""
+        """Fit any model to ``values`` (records, batch) by REML, with the general mixed-model equations.
+
+        If ``fixed_point`` (the search point of another fit) is given, its variance ratios are kept and not estimated.
+        ``near`` is a fit with one residual variance, from which the search starts.
+        """
         scaled, centre, spread = _standardise(values)
         batch = values.shape[1]
         # Which variances can be estimated depends only on which values are missing. So each pattern of missing
@@ -237,6 +243,7 @@ class MixedModel:
         if fixed_point is not None:
             start = fixed_point
         optimum = minimise_deviance(surface, start, free & (fixed_point is None))
+        # This converts the deviance back to the original units of the values and the covariates.
         scale_term = 2 * freedom * np.log(np.where(spread > 0, spread, 1)) + 2 * self.log_scale
         return SeparateFit(
             model=self,
@@ -255,7 +262,7 @@ class MixedModel:
 
         Args:
             free: (batch, terms) which random terms' variances can be estimated.
-            shares: (batch, strata) the share of the records under each residual variance.
+            shares: (batch, strata) the share of the records in each stratum (a site with its own residual variance).
         """
         term_start = initial_point(free)
         free_strata = free[:, :1] & (shares > 1e-8)
@@ -277,7 +284,7 @@ def centre_and_spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     count = (~np.isnan(values)).sum(0).clip(1)
     centre = np.nansum(values, 0) / count
     spread = np.sqrt(np.nansum((values - centre) ** 2, 0) / count)
-    spread[spread <= 1e-13 * np.abs(centre)] = 0
+    spread[spread <= 1e-13 * np.abs(centre)] = 0  # so small an SD is only rounding error
     return centre, spread
 
 
@@ -313,8 +320,8 @@ def _estimable_terms(probes: LikelihoodSurface, correlations: int) -> tuple[np.n
     quadratic = derivatives.quadratic[:, :terms]
     freedom = derivatives.freedom
 
-    # The curvature is each term's information after allowing for the total variance. What is needed is that after
-    # allowing for the residual variance, which is the total less the terms.
+    # The curvature is each term's information after allowing for the total variance. Convert it to the information
+    # after allowing for the residual variance, which is the total minus the random terms' variances.
     outer = quadratic[:, :, None] * quadratic[:, None, :]
     gram = derivatives.curvature[:, :terms, :terms] + outer / freedom[:, None, None]
     with_residual = quadratic - ratio * gram.sum(2)
@@ -422,9 +429,9 @@ class TrialFit(ABC):
 
     @property
     def phenotypic_variance(self) -> np.ndarray:
-        """(batch,) the variance of one record, of which h² is a share.
+        """(batch,) the phenotypic variance of one tree or plot, which is the denominator of h².
 
-        Populations and the field's layout do not count.
+        It leaves out the variances of populations and of the field's layout, such as rows and columns.
         """
         return np.asarray(self.variances @ self.model.phenotypic_weights + self.local_field_variance)
 
@@ -448,21 +455,21 @@ class TrialFit(ABC):
         return np.asarray(genetic / self.phenotypic_variance.clip(1e-300))
 
     def share_interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        """The profile-likelihood interval (2, batch) of the genetic share,
-        and the p-value (batch,) for a share of zero.
+        """The profile-likelihood interval of the genetic share of the variance, and the p-value for a share of zero.
 
-        Both come from each trait's separate fit. ``level`` is the confidence level, such as 0.95.
+        Their shapes are (2, batch) and (batch,). Both come from each trait's separate fit. ``level`` is the confidence
+        level, such as 0.95.
         """
         fit = self.separate
         bounds, p = profile_genetic_share(fit.surface, fit.point, fit.free, level)
-        parents = self.model.phenotypic_weights[0]
+        parents = self.model.phenotypic_weights[0]  # 2 for crosses, which have two parents' GCA, and else 1
         return parents * bounds / (1 + (parents - 1) * bounds), p
 
     def p_value(self, *terms: int) -> np.ndarray:
         """(batch,) the likelihood-ratio p-value for zero variance in the random terms at the positions ``terms``.
 
         It comes from each trait's separate fit. For several terms it is multiplied by their number, which
-        approximates the mixture of χ² distributions that holds for them.
+        approximates the mixture of χ² distributions that such a test follows.
         """
         fit = self.separate
         best_deviance = fit.surface.evaluate(fit.point).deviance
@@ -473,7 +480,8 @@ class TrialFit(ABC):
     def mean(self) -> np.ndarray:
         """(batch,) the trial's fitted mean.
 
-        Blocks count equally, and other fixed effects as often as the records have them.
+        All blocks have equal weight. The levels of another fixed factor are weighted by their number of records, or by
+        their number of groups if the factor is constant within each group.
         """
         fixed = self.model.fixed
         blocks = self.model.design.blocks
@@ -491,7 +499,10 @@ class TrialFit(ABC):
 
     @cached_property
     def groups(self) -> Estimates:
-        """The groups' effects (batch, families) in the genetic term. A parent's effect is half its breeding value."""
+        """The BLUPs (batch, families) of the groups' (families', clones' or lines') effects in the genetic term.
+
+        If a group is a parent, its effect is half its breeding value.
+        """
         return self._predict(self._genetic_contrasts, self.variances[:, :1] * self.model.group_variances)
 
     @property
@@ -536,8 +547,10 @@ class TrialFit(ABC):
         )
 
     def relatives(self, levels: np.ndarray) -> Estimates:
-        """The predicted whole values (batch, count) of relatives without a record,
-        at the kinship's positions ``levels``.
+        """The predicted total genetic values (batch, count) of relatives that have no measurements.
+
+        ``levels`` are their positions in the pedigree or kinship matrix. Their non-additive and population effects are
+        unknown, and so only add to the prediction error.
         """
         kinship = self.model.kinship
         assert kinship is not None
@@ -548,7 +561,10 @@ class TrialFit(ABC):
 
     @cached_property
     def by_site(self) -> Estimates:
-        """Each group's whole value at each site (batch, sites, families): its ``merit`` plus its group×site effect."""
+        """Each group's predicted value at each site (batch, sites, families).
+
+        It is the group's overall value (``merit``) plus its group×site effect.
+        """
         model = self.model
         sites = len(model.sites)
         families = model.design.families
@@ -577,7 +593,7 @@ class TrialFit(ABC):
         count = len(model.individuals)
         owner = model.individual_of
         population = self._mean_effect_contrasts("population", owner, count)
-        if model.group_is == "parent":  # a mother is of her family's population
+        if model.group_is == "parent":  # a mother belongs to her family's population
             mothers = sparse.diags_array((population.sum(1) == 0) * 2.0) @ model.group_weights.T
             population += mothers @ self._mean_effect_contrasts(
                 "population", model.design.family, model.design.families
@@ -606,8 +622,9 @@ class TrialFit(ABC):
             solution: The solved effects.
             family: (individuals, equations) the contrasts of each individual's family and population.
             factor: The additive variance over the family variance, such as 4 for half-sibs.
-            max_field_share: A field trend in which neighbours hardly correlate may have absorbed the own effects. So
-                as much of the trend as the additive variance needs counts as an own effect, up to this share.
+            max_field_share: The largest share of the field trend that may be added to the own effects. A trend in which
+                neighbours hardly correlate may have absorbed them. Only as much is added as is needed for the own
+                effects' variance to reach the additive variance within families.
         """
         model = self.model
         traits = solution.traits
@@ -653,10 +670,10 @@ class TrialFit(ABC):
         return Predictions(value, error, solution.estimation_errors(contrasts))
 
     def adjusted_values(self) -> np.ndarray:
-        """The trees' values (trees, batch), corrected for the design:
-        less the fixed effects and the layout's random effects.
+        """The trees' values (trees, batch), corrected for the trial's design.
 
-        The trial's mean is kept, and so are fixed effects that belong to a group's value.
+        The fixed effects are subtracted, and so are the random effects of the layout, such as the field trend. The
+        trial's mean is kept, and so are fixed effects that belong to a group's value.
         """
         layout = self.model.layout
         is_design = np.arange(layout.size) < layout.fixed.shape[1]
@@ -683,8 +700,9 @@ class TrialFit(ABC):
         )
 
     def _values_minus(self, contrasts: sparse.csr_array) -> np.ndarray:
-        """The records' centred values (records, batch), less the effects that ``contrasts`` (records, equations) sum
-        up.
+        """The records' centred values (records, batch), minus a weighted sum of the fitted effects for each record.
+
+        ``contrasts`` (records, equations) holds the weights.
         """
         return self._join_traits(
             [
@@ -696,12 +714,16 @@ class TrialFit(ABC):
 
     @cached_property
     def _genetic_contrasts(self) -> sparse.csr_array:
-        """Contrasts (families, equations) that give each group's effect in the genetic term."""
+        """Weights (families, equations) on the fitted effects, which give each group's effect in the genetic term."""
         return self.model.layout.term_contrasts(0, self.model.group_weights)
 
     @cached_property
     def _merit_contrasts(self) -> sparse.csr_array:
-        """Contrasts (families, equations) that give each group's whole value, as :attr:`merit` defines it."""
+        """Weights (families, equations) on the fitted effects, which give the value by which each group is ranked.
+
+        That value is the sum of the group's genetic, non-additive and population effects, and of any fixed effects that
+        are constant within the group.
+        """
         design = self.model.design
         others = (
             self._mean_effect_contrasts(role, design.family, design.families) for role in GROUP_ROLES[1:]
@@ -710,10 +732,9 @@ class TrialFit(ABC):
 
     @cached_property
     def _group_fixed_contrasts(self) -> sparse.csr_array:
-        """Contrasts (families, equations) that give the fixed effects which belong to each group,
-        less their mean over groups.
+        """Weights (families, equations) that give each group's own fixed effects, minus their mean over all groups.
 
-        Such an effect is constant within a group, as a mark of the check varieties is.
+        These come from factors that are constant within a group, such as a column that marks the check varieties.
         """
         model = self.model
         contrasts = sparse.csr_array((model.design.families, model.layout.size))
@@ -738,8 +759,9 @@ class TrialFit(ABC):
 
     @cached_property
     def _group_fixed_variance(self) -> np.ndarray:
-        """(batch, 1) the variance between groups of the fixed effects that are constant within a group;
-        0 without any.
+        """(batch, 1) the variance between groups of the fixed effects that are constant within a group.
+
+        It is 0 if the model has no such effects.
         """
         variance = np.zeros((len(self.residual), 1))
         if not self.model.group_level_fixed:
@@ -768,8 +790,8 @@ class TrialFit(ABC):
         Args:
             contrasts: (units, equations) each unit's weights on the effects.
             variance: (batch, units) the variance of the units' true values.
-            unobserved: By a term's role, how many of its effects (units,) each unit has that no record has. Each adds
-                that term's whole variance to the error.
+            unobserved: For a random term's role, such as "site", each unit's number (units,) of effects without any
+                data. Each such effect adds the term's whole variance to the prediction error.
         """
         parts = []
         for solution in self._solutions():
@@ -786,11 +808,13 @@ class TrialFit(ABC):
 def _regress_additive_on_own(
     within: np.ndarray, own: np.ndarray, has_value: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Regress the individuals' additive departures from their family on their own effects (residual or subject).
+    """Regress the individuals' additive genetic deviations from their family mean on their own effects.
+
+    An individual's *own effect* is its residual, or its subject effect if it was measured repeatedly.
 
     Args:
         within: (traits, traits) the additive covariance within families.
-        own: (traits, traits) the covariance of the own effects. It includes ``within``, which is capped at it.
+        own: (traits, traits) the covariance of the own effects. ``within`` is part of it, so cannot exceed it.
         has_value: (individuals, traits) which own effects were observed.
 
     Returns:
@@ -901,8 +925,9 @@ class SeparateFit(TrialFit):
 
     @cached_property
     def groups(self) -> Estimates:
-        """The groups' genetic effects (batch, families), taken from the fast fit of families in blocks if there is
-        one.
+        """The BLUPs (batch, families) of the groups' genetic effects.
+
+        They are taken from the fast fit of families in blocks, if there is one.
         """
         if not self.family_fit:
             return super().groups
@@ -947,8 +972,8 @@ def mean_group_correlation(
 ) -> float:
     """The mean correlation between the genetic effects of all pairs of ``chosen`` groups, including each with itself.
 
-    ``chosen`` is a mask over the families, followed by the ``untested`` individuals, which are positions in the
-    kinship.
+    ``chosen`` is a mask over the groups and then over the ``untested`` individuals (relatives without measurements,
+    given as positions in the kinship). A group is a family, clone, line or cross.
     """
     if model.group_is == "family" and not model.kinship:
         return 1 / np.count_nonzero(chosen)
@@ -963,9 +988,9 @@ def mean_group_correlation(
 
 
 def member_relationships(model: MixedModel, factor: float) -> np.ndarray:
-    """The mean relationship (families, families) between the members of each two groups.
+    """The mean additive relationship (families, families) between the trees of each two groups.
 
-    It is divided by the mean relationship of an individual with itself, and by the heritability ``factor``. The
+    It is divided by the mean relationship of an individual with itself, and by ``factor`` (4 for half-sibs). The
     progeny of unrelated mothers are related if they share fathers.
     """
     kinship = model.kinship
@@ -980,8 +1005,7 @@ def member_relationships(model: MixedModel, factor: float) -> np.ndarray:
 
 
 def profile_interval(cells: Cells, fit: FamilyEffects, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-    """The profile-likelihood interval (2, batch) of the family share of the variance,
-    and the p-value for a share of zero.
+    """The profile-likelihood interval (2, batch) of the family share of the variance, and the p-value for zero.
 
     ``fit`` is the result of :func:`fit_reml` on ``cells``.
     """
@@ -996,11 +1020,11 @@ def bootstrap_within_families(
     seed: int = 0,
     plots: bool = True,
 ) -> np.ndarray:
-    """A percentile interval (2, traits) of the family share of the variance,
-    from resampling trees within each family.
+    """A bootstrap interval (2, traits) of the family share of the variance, by resampling trees within each family.
 
-    This is the slash pine paper's method. A draw adds sampling error to every cell's mean. The family×block term
-    absorbs that. But in a trial without blocks it counts as family variance, and the interval lies too high.
+    This percentile interval follows the slash pine paper (see docs/methods.md). Resampling adds error to the mean of
+    every family×block cell. The family×block term absorbs that error. In a trial without blocks, the error is taken
+    for family variance, and the interval lies too high.
 
     Args:
         design: The trees' families and blocks.

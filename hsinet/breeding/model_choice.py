@@ -33,8 +33,7 @@ _MIN_SCALING_GAIN = 2.0  # the fall in deviance that shows that all of a site's 
 def add_field_trend_if_better(
     trial: Trial, fit: SeparateFit, is_joint: bool, note: Note
 ) -> tuple[Trial, SeparateFit]:
-    """Add a field trend that the user did not ask for,
-    if the table has row and column positions and the trend fits better.
+    """Add a field trend that the user did not ask for, if the table has field positions and the trend fits better.
 
     Args:
         trial, fit: The trial and its fit without that trend.
@@ -65,6 +64,7 @@ def add_field_trend_if_better(
     if trend_fit is None:
         note(f"No field trend is fitted along {first_few(columns)}, since the model would then be too large.")
         return trial, fit
+    # The threshold rises with the number of traits, since each trait is another test.
     is_better = fit.deviance - trend_fit.deviance > _MIN_FIELD_GAIN + 2 * np.log(len(trial.traits))
     if not is_better.any() or not trend_fit.estimable.all():
         return trial, fit
@@ -84,8 +84,7 @@ def add_field_trend_if_better(
 
 
 def _lacks_trend(fit: SeparateFit, field: np.ndarray, positions: np.ndarray) -> bool:
-    """Whether the residuals of many neighbouring plots are so little correlated that no trait has a useful field
-    trend.
+    """Whether the residuals of neighbouring plots are so little correlated that no trait needs a field trend.
 
     This quick check saves a large trial a slow fit. It returns False if there are too few neighbours to be sure.
 
@@ -113,10 +112,9 @@ def _lacks_trend(fit: SeparateFit, field: np.ndarray, positions: np.ndarray) -> 
 
 
 def _trend_absorbs_genetics(trial: Trial, fit: SeparateFit, with_trend: SeparateFit) -> np.ndarray:
-    """(traits,) whether, in a small trial, adding a field trend brings a non-significant genetic variance down to
-    zero.
+    """(traits,) whether, in a small trial, adding a field trend reduces a non-significant genetic variance to zero.
 
-    The trend is then left out: in simulations of such trials, an uncertain ranking gains more than no ranking.
+    The trend is then left out: in simulations of such trials, an uncertain ranking gives more genetic gain than none.
     """
     is_small = (~np.isnan(trial.records)).sum(0) < _FEW_VALUES
     is_absorbed = is_small & fit.merit.value.any(1) & ~with_trend.merit.value.any(1)
@@ -137,7 +135,10 @@ def _fit_within_limits(trial: Trial, is_joint: bool, near: SeparateFit | None = 
 
 
 def with_site_residuals(trial: Trial) -> Trial:
-    """A copy of the trial whose model has a residual variance for each site, if there are several sites."""
+    """A copy of the trial whose model has a residual variance for each site, if there are several sites.
+
+    Raises an ``InputError`` if there are more than ``MAX_RESIDUALS`` sites.
+    """
     sites = len(trial.model.sites)
     if sites > MAX_RESIDUALS:
         raise InputError(
@@ -151,7 +152,7 @@ def add_site_residuals_if_better(
 ) -> tuple[Trial, SeparateFit]:
     """Give each site its own residual variance, if those clearly differ and each is estimated well.
 
-    A site then counts more, the less its values vary. That is wrong if the groups differ less there too, as where the
+    A site whose values vary less then gets more weight. That is wrong if the groups differ less there too, as where the
     crop failed or nearly all trees survived. Such trials keep one residual variance.
 
     Args:
@@ -189,7 +190,8 @@ def add_site_residuals_if_better(
     variances, errors = by_site_fit.site_residuals
     if not differs.any() or (variances < 1.5 * errors).any() or not by_site_fit.estimable.all():
         return trial, fit
-    # So would a site without genetic variance, which shows as a loss of the genetic variance over all sites.
+    # A site without genetic variance could also decide the ranking. The sign of it is that the overall genetic
+    # variance falls.
     genetic_after = by_site_fit.merit.variance.mean(1)[differs]
     genetic_before = fit.merit.variance.mean(1)[differs]
     if (genetic_after < _MIN_GENETIC_KEPT * genetic_before).any():
@@ -215,7 +217,7 @@ def _differ_in_scale(model: MixedModel, adjusted: np.ndarray) -> np.ndarray:
     if is_constant.any():
         return is_constant
     scaled = model.fit(((values - by_site.transform("mean")) / scales).to_numpy())
-    # The restricted likelihood counts each block's values less one.
+    # Undo the scaling in the deviance. In REML, a block with n values has n − 1 degrees of freedom.
     log_scales = np.log(scales).where(values.notna()).groupby(model.design.block)
     deviance = scaled.deviance + 2 * (log_scales.sum() - log_scales.mean()).sum().to_numpy()
     unscaled = replace(model, residual_by_site=True).fit(values.to_numpy())

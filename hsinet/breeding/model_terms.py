@@ -81,6 +81,7 @@ def build_mixed_model(
     for name, labels in factors.columns_for("random").items():
         known = pd.notna(labels) & (family >= 0)
         is_within_groups = is_nested_in(labels[known], family[known])
+        # A --random factor with one level for each related group fits the non-additive (specific) genetic value.
         is_same_as_groups = (
             is_within_groups
             and group_is not in ("family", "cross")
@@ -149,8 +150,10 @@ def with_specific_term(model: MixedModel, name: str) -> MixedModel:
 
 
 def with_field(model: MixedModel, factors: Factors, terms: Terms) -> MixedModel:
-    """A copy of the model with an AR1 × AR1 trend in each field,
-    and with random row and column effects if ``terms`` asks.
+    """A copy of the model with a spatial AR1 × AR1 trend in each field.
+
+    Random row and column effects are added too, if ``terms.rows_and_columns``. Raises an ``InputError`` if no record
+    has a position.
     """
     given = [factors.single_column(flag) for flag in ("row", "column")]
     positions = np.column_stack([np.zeros(len(model.site)) if values is None else values for values in given])
@@ -202,6 +205,7 @@ def find_fields(factors: Factors, positions: np.ndarray) -> tuple[list[str], np.
     choices = [
         [*sites, *other, *blocks[:depth]] for depth in range(len(blocks) + 1) for other in [[], *others]
     ]
+    # With rows alone or columns alone, only the sites are tried.
     if not (factors.named["row"] and factors.named["column"]):
         choices = choices[:1]
     valid_choices = []
@@ -226,6 +230,8 @@ def _fixed_columns(
 ) -> tuple[sparse.csr_array, float, tuple[tuple[str, slice], ...]]:
     """Build the design matrix of the fixed effects: the blocks, the --fixed factors and the standardised covariates.
 
+    Too many --fixed levels, or a constant covariate, raise an ``InputError``.
+
     Returns:
         The matrix (records, columns); the sum of the logs of the covariates' SDs; and the name and the columns of
         each factor that is constant within the groups.
@@ -243,7 +249,8 @@ def _fixed_columns(
     if count > MAX_FIXED_LEVELS:
         raise InputError(
             f"--fixed has {count:,} levels, and the limit is {MAX_FIXED_LEVELS:,}. If a column holds measurements, "
-            "name it with --covariate. If it is a factor with many levels, name it with --random."
+            "name it with --covariate, such as --covariate age. If it is a factor with many levels, name it with "
+            "--random, such as --random plot."
         )
     for name, values in factors.columns_for("covariate").items():
         known = values[~np.isnan(values)]
@@ -255,11 +262,11 @@ def _fixed_columns(
 
 
 def _is_group_level_factor(level: np.ndarray, design: Design, individual: np.ndarray) -> bool:
-    """Whether a fixed factor with the codes ``level`` (records,) describes whole groups,
-    as a mark of the checks does.
+    """Whether a fixed factor describes whole groups (families or lines), such as a column that marks check varieties.
 
-    It must be constant within each group, which only groups with several individuals can show. A factor that is also
-    constant within each block describes the layout instead.
+    ``level`` and ``individual`` (records,) are the factor's codes and the individuals. The factor must be constant
+    within each group, which only groups with several individuals can show. A factor that is also constant within each
+    block describes the layout instead.
     """
     known = (level >= 0) & (design.family >= 0)
     family = design.family[known]

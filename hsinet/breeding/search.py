@@ -21,9 +21,8 @@ import numpy as np
 _RATIO_SCALE = 10.0
 MAX_COORDINATE = float(np.log(1e8))  # a ratio of 10⁷: the residual variance is then as good as zero
 _MAX_CORRELATION = 0.998  # nearer to 1, a field's equations lose their precision
-_RATIO_WITHOUT_RESIDUAL = (
-    1e5  # above this ratio, the residual variance counts as zero and has no standard error
-)
+# Above this ratio, the residual variance is treated as zero and has no standard error.
+_RATIO_WITHOUT_RESIDUAL = 1e5
 _COORDINATE_OF_HALF = 4.0  # the coordinate of a correlation of one half
 _MAX_STEPS = 200  # of Newton's method; a guard against a search that does not converge
 _MAX_PROFILE_STEPS = 40  # to find one end of an interval; enough even if every step is a bisection
@@ -84,16 +83,15 @@ class Evaluation(NamedTuple):
 class LikelihoodSurface:
     """A batch of restricted likelihoods, as functions of the search's points (batch, coordinates).
 
-    A point's first coordinate is that of the genetic variance over all the rest of the phenotypic variance. So it
-    alone fixes the heritability, which makes the profile likelihood of h² easy to trace.
+    A point's first coordinate stands for the ratio of the genetic variance to all the rest of the phenotypic variance.
+    So it alone fixes the heritability, which makes the profile likelihood of h² easy to compute.
     """
 
     # Takes positions in the whole batch (count,) and variance ratios (count, ratios).
     derivatives_of: Callable[[np.ndarray, np.ndarray], Derivatives]
     batch_index: np.ndarray  # (batch,) each likelihood's position in the whole batch
-    phenotypic: (
-        np.ndarray
-    )  # (terms − 1,) 1 for each term after the first that counts in the phenotypic variance
+    # (terms − 1,) 1 for each term after the first that is part of the phenotypic variance
+    phenotypic: np.ndarray
     chunk_size: int  # how many likelihoods are evaluated together; this bounds the memory
     tolerance: float = 1e-7  # the search ends when no coordinate would move further than this
     # (whole batch, strata) the share of the records under each residual variance, if there are several
@@ -111,13 +109,20 @@ class LikelihoodSurface:
 
     @property
     def stratum_shares(self) -> np.ndarray:
-        """(batch, strata) the share of the records under each residual variance; no columns if there is only one."""
+        """(batch, sites) the share of the records at each site that has its own residual variance.
+
+        There are no columns if all records have the same residual variance.
+        """
         if self.all_stratum_shares is None:
             return np.zeros((len(self.batch_index), 0))
         return self.all_stratum_shares[self.batch_index]
 
     def ratios(self, point: np.ndarray) -> np.ndarray:
-        """Convert search coordinates (batch, coordinates) to variance ratios and field correlations."""
+        """Convert search coordinates (batch, coordinates) to variance ratios and field correlations.
+
+        A ratio is a variance over the mean residual variance. The random terms come first, then any sites' residual
+        variances, and then any field correlations.
+        """
         ratios = np.expm1(point) / _RATIO_SCALE
         if point.shape[1] > self.terms:
             shares = self.stratum_shares
@@ -125,11 +130,16 @@ class LikelihoodSurface:
             residuals = np.exp(point[:, self.terms : end])
             ratios[:, self.terms : end] = residuals / (residuals * shares).sum(1, keepdims=True)
             ratios[:, end:] = correlation_at(point[:, end:])[0]
+        # The first coordinate is relative to all non-genetic variance, so convert it to the residual's unit.
         ratios[:, 0] *= self._non_genetic_variance(ratios)[0]
         return ratios
 
     def _non_genetic_variance(self, ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The phenotypic less the genetic variance (batch,) in units of σ²e, and its gradient by the ``ratios``."""
+        """The phenotypic minus the genetic variance (batch,), over the residual variance, and its gradient.
+
+        The gradient is by the variance ``ratios``. Of a field trend, only the part that neighbours do not share is
+        included.
+        """
         gradient = np.zeros(ratios.shape)
         gradient[:, 1 : self.terms] = self.phenotypic
         if self.field is not None:
@@ -185,8 +195,8 @@ def coordinate_of_share(share: float) -> float:
 def local_share(correlations: np.ndarray) -> np.ndarray:
     """The share of a field trend's variance that neighbouring plots do not predict.
 
-    ``correlations`` (..., 2) are those of plots one row apart and one column apart. The share counts as phenotypic
-    variance. Otherwise a trend without correlation could absorb the residual, and so raise h².
+    ``correlations`` (..., 2) are those of plots one row apart and one column apart. This share is part of the
+    phenotypic variance. Otherwise a trend without correlation could absorb the residual, and so raise h².
     """
     return np.asarray((1 - correlations**2).prod(-1))
 
@@ -242,7 +252,7 @@ def variance_standard_errors(surface: LikelihoodSurface, point: np.ndarray, free
     """The standard errors (batch, ratios + 1) of the variances at the optimum ``point``, from the average information.
 
     They are in units of the mean residual variance, whose own error is the last column. Those of a field's
-    correlations have no unit. A variance at zero has none (NaN), and counts as known in the others' errors.
+    correlations have no unit. A variance at zero has no error (NaN), and is treated as known for the other errors.
     """
     ratios = surface.ratios(point)
     derivatives = surface.derivatives_at(ratios)
@@ -287,7 +297,7 @@ def profile_genetic_share(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The profile-likelihood interval of the genetic share of the variance, and the test that the share is zero.
 
-    The interval holds the shares that a likelihood-ratio test would not reject.
+    The interval contains the shares that a likelihood-ratio test would not reject.
 
     Args:
         surface: The batch of likelihoods.
@@ -325,9 +335,10 @@ def _profile_bound(
     sought: np.ndarray,
     direction: int,
 ) -> np.ndarray:
-    """One end (batch,) of a profile interval: the first coordinate at which the deviance has risen by ``critical``².
+    """One end (batch,) of the profile-likelihood interval of the genetic share, as a search coordinate.
 
-    Newton's method runs on the square root of that rise, which is nearly linear, and is kept inside a bracket.
+    It is the value of the first coordinate at which the deviance has risen by ``critical``². Newton's method runs on
+    the square root of that rise, which is nearly linear, and is kept inside a bracket.
 
     Args:
         surface: The batch of likelihoods.

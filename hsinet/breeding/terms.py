@@ -1,6 +1,4 @@
-"""The terms of a trial's model as the user names them (:class:`Terms`),
-and the table's columns for them (:class:`Factors`).
-"""
+"""The terms of a trial's model as the user names them (:class:`Terms`), and their columns (:class:`Factors`)."""
 
 import re
 import shlex
@@ -79,7 +77,8 @@ class Terms:
         check_choice("rows_and_columns", self.rows_and_columns, (True, False))
         if len(self.parent) not in (0, 2) or len(set(self.parent)) == 1:
             raise InputError(
-                "Give --parent twice, with the two different columns that name a cross's parents."
+                "Give --parent twice, with the two different columns that name a cross's parents. For example: "
+                "--parent female --parent male."
             )
         if self.parent and self.sire:
             raise InputError(
@@ -126,7 +125,8 @@ class Terms:
             others[flag] = tuple(normalise_conditions(f"--{flag}", others.get(flag)))
         if group is None and not others["parent"]:
             raise InputError(
-                "Name the families, clones or lines with --group, or both parents with --parent."
+                "Name the families, clones or lines with --group, or both parents with --parent. For example: "
+                "--group family, or --parent female --parent male."
             )
         if group is None or group in others["parent"]:
             group = ":".join(others["parent"])
@@ -161,7 +161,7 @@ class Terms:
 
     @property
     def flags(self) -> dict[str, Any]:
-        """The flags that the user gave, as plain values by name, to be saved in the run's record."""
+        """The flags that the user gave, as plain values by name, to be saved with the run's results."""
         flags: dict[str, Any] = {"block": None}
         for field in fields(self):
             value = getattr(self, field.name)
@@ -188,9 +188,7 @@ def encode_labels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def is_nested_in(inner: np.ndarray, outer: np.ndarray) -> bool:
-    """Whether the factor ``inner`` is nested in ``outer``:
-    each of its levels occurs with only one level of ``outer``.
-    """
+    """Whether each level of the factor ``inner`` occurs with only one level of the factor ``outer``."""
     return bool(combination_codes(inner, outer).max(initial=0) == combination_codes(inner).max(initial=0))
 
 
@@ -242,7 +240,8 @@ def _are_numbered_separately(table: Table, terms: Terms, first: np.ndarray, seco
     """Whether the two columns of parents each have their own numbering, so that female 1 and male 1 are two parents.
 
     Lines and testers are often both numbered from 1. A cross 1 × 1 is the sign of that, unless both columns hold the
-    same numbers, as in a diallel with selfs. If the data do not decide, an ``InputError`` asks the user.
+    same numbers, as in a diallel with selfs. If the data do not decide, an ``InputError`` asks the user. A guess is
+    reported in a note of ``table``.
     """
     if terms.sources:
         return False
@@ -301,7 +300,8 @@ def groups_of_rows(table: Table, terms: Terms) -> np.ndarray:
 def parent_names(table: Table, column: str, ids: np.ndarray | None) -> np.ndarray:
     """(rows,) the parents' names in ``column``; None for an unknown parent or open pollination.
 
-    0 also means unknown, unless one of the individuals' ``ids`` is 0 and has no parent itself.
+    0 also means unknown, unless one of the individuals' ``ids`` is 0 and has no parent itself. A note of ``table`` says
+    when 0 is read so.
     """
     names = to_labels(
         table.cells(column), _UNKNOWN_PARENTS, lambda twins: table.note(f"In {column!r}, {twins}.")
@@ -327,9 +327,8 @@ class Factors:
     """
 
     group: str  # the header of the groups
-    columns: dict[
-        str, np.ndarray
-    ]  # (rows,) by header, including the group's; an interaction is under ``a:b``
+    # (rows,) by header, including the group's; an interaction is under ``a:b``
+    columns: dict[str, np.ndarray]
     named: dict[str, list[str]]  # the headers for each flag; ``place`` is the smallest block within its site
     used: frozenset[str]  # every header that has a role in the model
     # (rows,) covariates and positions, NaN where unknown. Positions that are not ``used`` were detected by header.
@@ -337,7 +336,7 @@ class Factors:
 
     @classmethod
     def from_table(cls, table: Table, terms: Terms, traits: Sequence[str] = ()) -> "Factors":
-        """Read the columns that ``terms`` names, and refuse a column with two roles.
+        """Read the design columns that ``terms`` names. A column that is named by two flags raises an ``InputError``.
 
         Without --row and --column, field positions are detected by their headers, among columns other than ``traits``.
         """
@@ -419,7 +418,10 @@ def _as_tuple(given: str | tuple[str, ...] | None) -> tuple[str, ...]:
 
 
 def _read_positions(table: Table, flag: str, name: str) -> np.ndarray:
-    """(rows,) the field positions in the column ``name`` as numbers, from cells such as 7, R7 or G."""
+    """(rows,) the field positions in the column ``name`` as numbers, from cells such as 7, R7 or G.
+
+    Raises an ``InputError``, which names the ``flag``, if the cells are not positions.
+    """
     positions = table.numbers(name) if table.is_numeric(name) else parse_field_positions(table.cells(name))
     if positions is None or np.isnan(positions).all():
         raise InputError(

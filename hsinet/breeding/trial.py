@@ -34,17 +34,15 @@ class Trial:
     bands: Bands
     auxiliary: np.ndarray  # (trees, columns) other measurements, NaN where missing
     auxiliary_names: tuple[str, ...]
-    ids: (
-        np.ndarray
-    )  # (trees,) the individuals' names; with --subject, each measuring of an individual is a "tree"
+    # (trees,) the individuals' names; with --subject, each measurement of an individual is a "tree"
+    ids: np.ndarray
     rows: np.ndarray  # (records,) each record's first row in the table
     values_without_family: np.ndarray  # (records − trees, traits) of the trees with relatives but no family
     terms: Terms
     factors: Factors  # the design columns of the records
     get_model: Callable[[], "MixedModel"]  # builds the model on the first call
-    checks: (
-        np.ndarray
-    )  # (families,) true for check varieties, which are fitted and compared with, but never kept
+    # (families,) true for check varieties, which are fitted and compared with, but never selected
+    checks: np.ndarray
     candidate_records: np.ndarray  # (records,) true for those that may be selected
     words: TrialNouns  # what the user calls the groups and the records
 
@@ -55,12 +53,12 @@ class Trial:
 
     @property
     def records(self) -> np.ndarray:
-        """The values (records, traits) that the model is fitted to."""
+        """The lab values (records, traits) that the model is fitted to: the trees', then those without a family."""
         return np.vstack([self.values, self.values_without_family])
 
     @property
     def candidates(self) -> np.ndarray:
-        """(families,) which families may be selected: those with at least one candidate record."""
+        """(families,) which families may be selected: those with at least one tree or plot that is a candidate."""
         family = self.design.family
         return np.isin(np.arange(len(self.families)), family[self.candidate_records[: len(family)]])
 
@@ -102,9 +100,8 @@ class Trial:
         """
         values = self.records if values is None else values
         family = self.model.design.family[: len(values)]
-        is_training = np.column_stack([train, np.ones(len(train), bool)])[
-            :, family
-        ]  # the code −1 is the last
+        # The family code −1 (no family) picks the added last column, which is always true.
+        is_training = np.column_stack([train, np.ones(len(train), bool)])[:, family]
         by_fold = np.where(is_training[..., None], values, np.nan)
         fits = self.model.fit(np.hstack(list(by_fold)))
         batch = values.shape[1]

@@ -72,14 +72,16 @@ class Genomic:
         return self._inverse_and_log_det[1]
 
     def covariance_of(self, weights: sparse.csr_array) -> np.ndarray:
-        """The relationships ``WGWᵀ`` (count, count) of sums of individuals,
-        with the ``weights`` W (count, individuals).
+        """The covariances ``WGWᵀ`` (count, count) of weighted sums of individuals, where G is the relationship matrix.
+
+        W is ``weights`` (count, individuals).
         """
         return np.asarray(weights @ (weights @ self.relationships).T)
 
     def variances(self, weights: sparse.csr_array) -> np.ndarray:
-        """The diagonal (count,) of ``WGWᵀ``: the variance of each sum of individuals in ``weights`` (count,
-        individuals).
+        """The variance (count,) of each weighted sum of individuals: the diagonal of ``WGWᵀ``.
+
+        W is ``weights`` (count, individuals), and G is the relationship matrix.
         """
         return np.asarray(weights.multiply(weights @ self.relationships).sum(1))
 
@@ -107,6 +109,7 @@ def try_read_matrix(content: pd.DataFrame | bytes, source: Source) -> "SquareTab
     except InputError:
         return None
     diagonal = matrix.values.diagonal()
+    # Up to 2% of the cells may be asymmetric, but only if the whole diagonal is positive.
     is_symmetric = matrix.is_asymmetric.mean() <= (0.02 if (diagonal > 0).all() else 0)
     return matrix if len(diagonal) > 3 and np.isfinite(diagonal).all() and is_symmetric else None
 
@@ -126,7 +129,8 @@ class SquareTable:
         """Build the table from ``values`` (individuals, individuals), of which only one triangle need be filled.
 
         ``rows`` are the individuals' names. If ``header`` has the same names, the columns are put in the rows' order.
-        Other headers, such as ``V1``, are ignored. ``source`` names the file in messages.
+        Other headers, such as ``V1``, are ignored. ``source`` names the file in messages. ``values`` may be changed in
+        place. Faulty names or huge values raise an ``InputError``.
         """
         names = validate_row_names(rows, source, _MATRIX_LAYOUT)
         if len(names) != len(values):
@@ -140,6 +144,7 @@ class SquareTable:
         order = None if header is None else _column_order(names, _as_names(header))
         if order is not None and (order != np.arange(len(order))).any():
             values = values[:, order]
+        # A triangle that is all zeros or empty is filled from the other triangle.
         above = np.triu(np.ones(values.shape, bool), 1)
         for triangle in (above, above.T):
             if not np.nan_to_num(values[triangle]).any() and np.nan_to_num(values[triangle.T]).any():
@@ -175,6 +180,7 @@ def validate_matrix(matrix: SquareTable) -> tuple[Genomic, list[str]]:
         "differs from the cell on the other side of the diagonal. Correct one of the two",
     )
     scale = diagonal.mean()
+    # A relationship cannot exceed the geometric mean of its two diagonal values. 10% and rounding are allowed.
     too_large = np.abs(values) > 1.1 * np.sqrt(np.outer(diagonal, diagonal)) + _ROUNDING * scale
     _refuse_faulty_cell(
         matrix, too_large, "is impossibly large, compared with their two diagonal values. Correct it"
@@ -239,6 +245,7 @@ def _looks_square(content: pd.DataFrame | bytes) -> bool:
     if len(head) < 2:
         return False
     widths = [line.count(_guess_separator(head[1]).encode()) for line in head]
+    # The numbers of columns and of lines may differ by up to 8.
     return widths == [1, 2] or abs(max(widths) - content.count(b"\n")) <= 8
 
 
@@ -253,7 +260,8 @@ def _matrix_lines(data: bytes) -> Iterator[bytes]:
 def _parse_matrix(content: pd.DataFrame | bytes, source: Source) -> SquareTable:
     """Parse a kinship matrix from a DataFrame or a text file's bytes: square, a triangle, or a list of pairs.
 
-    The header is optional, and a row may begin with its number before its name.
+    The header is optional, and a row may begin with its number before its name. Any other layout raises an
+    ``InputError``.
     """
     if isinstance(content, pd.DataFrame):
         return _matrix_from_frame(content)
@@ -296,8 +304,9 @@ def _parse_matrix(content: pd.DataFrame | bytes, source: Source) -> SquareTable:
 
 
 def _matrix_from_frame(frame: pd.DataFrame) -> SquareTable:
-    """Read a kinship matrix from a DataFrame: a square one with names in its index or first column,
-    or a list of pairs.
+    """Read a kinship matrix from a DataFrame, which is square or a list of pairs.
+
+    A square one has the names in its index, its first column or its header. Any other layout raises an ``InputError``.
     """
     source = "the kinship's DataFrame"
     if frame.shape[1] == 3 and len(frame) > 3:
@@ -377,13 +386,12 @@ def validate_row_names(cells: Iterable[object], source: str, layout: str) -> np.
 
 
 def with_names_as_index(frame: pd.DataFrame) -> pd.DataFrame:
-    """The DataFrame with the individuals' names as its index,
-    which are taken from the first column if they are there.
-    """
+    """The DataFrame with the individuals' names as its index. Names in the first column are moved to the index."""
     if frame.index.name is not None or frame.index.dtype.kind != "i" or not frame.shape[1]:
         return frame
     # Sorting or filtering leaves old row numbers in the index. They are names only if no column of names follows.
     first = frame.iloc[:, 0]
+    # Names are mostly distinct. Marker calls have about 3 values, and relationships have decimals.
     has_names = first.nunique() > max(3, len(first) / 2) and not has_decimals(first)
     return frame.iloc[:, 1:].set_axis(first) if has_names or _is_unnamed(frame.index) else frame
 
@@ -399,8 +407,9 @@ def nonempty_lines(data: bytes) -> Iterator[bytes]:
 
 
 def _guess_separator(line: bytes) -> str:
-    """The character that separates the cells of ``line``: the commonest of tab, semicolon and comma,
-    or else bar or space.
+    """The character that separates the cells of ``line``.
+
+    It is the commonest of tab, semicolon and comma. If the line has none of those, it is ``|`` or a space.
     """
     return max(
         "\t;,| ", key=lambda mark: (mark in "\t;," and mark.encode() in line, line.count(mark.encode()))

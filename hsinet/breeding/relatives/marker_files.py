@@ -79,6 +79,7 @@ def read_call(call: str) -> tuple[float, str]:
         return np.nan, ""
     value = parse_number(call)
     if value is not None:
+        # Counts may start at −1, as in the coding −1/0/1. ``CODES`` are numbers for a missing value, such as −9.
         return value if -1.01 <= value <= MAX_PLOIDY or value in CODES else np.inf, ""
     if call.upper() == "H":  # heterozygous, beside A and B
         return LETTER_OFFSET + 1, ""
@@ -94,8 +95,9 @@ def read_call(call: str) -> tuple[float, str]:
 
 @dataclass(frozen=True, eq=False)
 class Calls:
-    """A chunk of a marker file's rows: their names, and ``codes`` (rows, call columns) that index the ``distinct``
-    calls.
+    """The marker calls of a chunk of a file's rows, with the rows' names.
+
+    ``codes`` (rows, call columns) are positions in ``distinct``, the list of the different calls.
     """
 
     names: list[str]
@@ -118,9 +120,7 @@ class MarkerFile:
 
 @dataclass(frozen=True, eq=False)
 class _ColumnRoles:
-    """The positions of a marker table's column of row names and of its columns of calls,
-    and the other columns' headers.
-    """
+    """Which column of a marker table names the rows, which columns hold calls, and the other columns' headers."""
 
     markers_in_rows: bool
     name: int
@@ -212,7 +212,8 @@ def _has_names_in_header(header: list[str], row_names: Sequence[str], known: Seq
     in_header = _count_known(header, known)
     in_rows = _count_known(row_names, known)
     if in_header and not in_rows and len(row_names):
-        # The trial's 7 may be the row X7, or the column 7. Most markers' numbers are then not the trial's.
+        # The trial's name 7 may mean the row X7, while the column 7 is a marker's number. So match the rows again,
+        # allowing for a prefix, and compare the two sides.
         in_rows = match_ids(np.array(known, object), np.array(row_names, object)).count
         return in_header > 2 * in_rows or in_header / len(header) > in_rows / len(row_names)
     if in_header > 2 * in_rows and 2 * in_rows <= len(row_names):
@@ -253,10 +254,10 @@ def _differs_from_calls(header: str, kind: str, kinds: list[str], usual: str) ->
 def _evidence_for_name_column(
     header: str, cells: list[str], kind: str, known: Sequence[str]
 ) -> tuple[bool, ...]:
-    """Signs that a column holds a marker table's row names, the strongest first,
-    so that ``max`` picks the best column.
+    """Signs that a column holds a marker table's row names.
 
-    ``cells`` are its first cells, ``kind`` is what they hold, and ``known`` are the names in the trial.
+    The strongest sign is first, so that ``max`` of these tuples picks the best column. ``cells`` are its first cells,
+    ``kind`` is what they hold, and ``known`` are the names in the trial.
     """
     has_id_header = bool(_INDIVIDUAL.fullmatch(header_key(header)))
     role = role_of_header(header)
@@ -294,8 +295,7 @@ def _count_known(names: Sequence[str], known: Sequence[str]) -> int:
 
 
 def _is_extra_row(names: list[str], markers_in_rows: bool, first: int) -> np.ndarray:
-    """(rows,) which rows are neither an individual nor a marker, by their ``names``: totals,
-    map rows and empty wells.
+    """(rows,) which rows of a marker file are totals, a genetic map or wells without DNA, judging by their ``names``.
 
     ``first`` is the number of rows that came before these in the file.
     """
@@ -368,8 +368,9 @@ def _open_frame(frame: pd.DataFrame, known: Sequence[str]) -> MarkerFile:
 
 
 def _open_text(data: bytes, source: str, known: Sequence[str]) -> MarkerFile:
-    """Find the layout of a marker file's UTF-8 text: a delimited table or a VCF. ``known`` are the names in the
-    trial.
+    """Find the layout of a marker file's UTF-8 text, which is a delimited table or a VCF.
+
+    ``known`` are the names in the trial. A file without calls, or in an unsupported format, raises an ``InputError``.
     """
     head = _first_lines(data)
     if len(head) < 2:
@@ -426,6 +427,7 @@ def _logical_lines(data: bytes) -> Iterator[bytes]:
         if line.startswith(b"##"):
             continue
         if b'"' in line and line.count(b'"') % 2 and re.search(rb'(^|[,;\t])"[^"]*$', line[-2000:]):
+            # A quoted cell is still open. Join up to 20 more lines, until it closes.
             for rest in islice(lines, 20):
                 line += b" " + rest
                 if rest.count(b'"') % 2:
@@ -442,6 +444,7 @@ def _first_lines(data: bytes) -> list[str]:
         head.append(line.decode())
         size += len(line)
         long_lines += len(line) > 1000
+        # Stop at the size limit, but only after 12 wide lines (over 1,000 bytes), such as rows of calls.
         if size > _HEAD_BYTES and long_lines >= 12:
             break
     return head
@@ -486,6 +489,7 @@ def _refuse_other_formats(top_lines: list[str], header: list[str], source: str) 
             f"{source} is a DArT report, which hsinet cannot read: its calls are not allele counts. Convert it to "
             "VCF, or save a table of counts (0/1/2) with a column 'marker'."
         )
+    # A first row of calls, with many repeated values, is data and not a header.
     last = header[-_EDGE_COLUMNS:]
     if Path(source).suffix.lower() == ".ped" or (_looks_like_calls(last) and 2 * len(set(last)) <= len(last)):
         raise InputError(
@@ -497,6 +501,7 @@ def _refuse_other_formats(top_lines: list[str], header: list[str], source: str) 
 def _footer_lines(data: bytes, separator: str, header: list[str], source: str) -> list[bytes]:
     """The lines at the end of a marker file that hold footnotes or statistics, and not calls."""
     start = len(data)
+    # Only the last 12 lines are examined.
     for _ in range(12):
         start = max(0, data.rfind(b"\n", 0, start))
     lines = list(nonempty_lines(data[start:]))
@@ -568,6 +573,7 @@ def _encode_cells(text: bytes, mark: bytes) -> tuple[np.ndarray, list[str]]:
 
     Returns a code for each cell, and the distinct calls that the codes index.
     """
+    # A fast path where every call is one character, once NA is shortened to ?. Its byte is then its code.
     letters = np.frombuffer(text.replace(b"NA", b"?") + mark, np.uint8)
     if not len(letters) % 2 and (letters[1::2] == mark[0]).all():  # one letter a call
         seen = np.bincount(letters[::2], minlength=256) > 0

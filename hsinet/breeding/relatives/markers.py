@@ -25,9 +25,8 @@ from hsinet.formats.tables import limits
 from hsinet.formats.tables.read import Source, read_cells
 
 MAX_MARKERS = 1_000_000  # bounds the memory; relationships hardly change beyond some thousands
-_MISSING_CODES = tuple(
-    np.array(CODES, np.float32).tolist()
-)  # such as -9, in the precision of the stored calls
+# Numbers that mean a missing call, such as -9, in the precision of the stored calls.
+_MISSING_CODES = tuple(np.array(CODES, np.float32).tolist())
 _MARKERS_SAMPLED = 500  # enough to find the coding
 _MIN_COMMON_SHARE = 0.1  # a call belongs to the coding if a larger share of the markers has it
 _MAX_INVALID_COLUMNS = 0.25  # a file is refused if a larger share of its markers has invalid calls
@@ -67,7 +66,7 @@ def read_markers(
     if pd.Index(names).isin(dosages.markers).mean() > 0.5 and not "".join(names).isdecimal():
         raise InputError(
             f"{dosages.source} names the individuals in its header too, as a kinship matrix does, but it is not "
-            "square and symmetric. If it is a kinship matrix, give it with --kinship, which will name the fault."
+            "square and symmetric. If it is a kinship matrix, give it with --kinship, which reports what is wrong."
         )
     product = np.zeros((len(names), len(names)), order="F")  # only its upper triangle is filled
     count = 0
@@ -213,12 +212,15 @@ class Dosages:
         return columns, notes
 
     def _note_missing_calls(self, calls_per_individual: np.ndarray, markers: int, codes: set[int]) -> None:
-        """Add notes on the share of missing calls, the ``codes`` that marked them, and individuals that lack most."""
+        """Append to ``notes`` the share of missing calls, and the individuals that lack over half of their calls.
+
+        ``codes`` are the numbers, such as -9, that the file used for a missing call.
+        """
         share = 1 - calls_per_individual.mean() / max(1, markers)
         if share >= 0.00005 or codes:  # a smaller share would print as 0.00%
             including = f", with those coded {first_few(sorted(codes))}," if codes else ""
             self.notes.append(
-                f"{share:.2%} of the calls{including} are missing, and count as their marker's mean."
+                f"{share:.2%} of the calls{including} are missing. Each is replaced by its marker's mean."
             )
         lacks_most = calls_per_individual < markers / 2
         if lacks_most.any():
@@ -232,10 +234,10 @@ class Dosages:
         return [columns[start : start + chunk_size] for start in range(0, len(columns), chunk_size)]
 
     def _drop_invalid_calls(self, columns: np.ndarray, coding: "Coding") -> tuple[np.ndarray, list[str]]:
-        """Drop the ``columns`` with many cells that do not fit the ``coding``,
-        and set the other such cells to missing.
+        """Drop the marker ``columns`` that have many cells which do not fit the ``coding``.
 
-        Returns the remaining columns and notes. If too many columns have such cells, an ``InputError`` is raised.
+        In the other columns, such cells are set to missing, in place. Returns the remaining columns and notes. If too
+        many columns have such cells, an ``InputError`` is raised.
         """
         values = self._values
         counts = np.concatenate(
@@ -254,7 +256,7 @@ class Dosages:
                 self._describe_first_invalid_call(column, coding) for column in with_invalid_cells[:3]
             )
             notes.append(
-                f"In {self.source}, cells that are not coded like the others count as missing "
+                f"In {self.source}, cells that are not coded like the others are treated as missing "
                 f"({counts[is_marker].sum():,} in all): {examples}."
             )
         for column in with_invalid_cells:
@@ -283,8 +285,7 @@ class Coding:
 
     @classmethod
     def infer(cls, values: np.ndarray, source: str) -> "Coding":
-        """Infer the coding that most markers in ``values`` (individuals, markers) have: letters, -1/0/1,
-        or counts from 0.
+        """Infer the coding of most markers in ``values`` (individuals, markers): letters, -1/0/1, or counts from 0.
 
         Calls from 0 to 3 are ambiguous, and raise an ``InputError`` that names ``source``.
         """
@@ -301,15 +302,17 @@ class Coding:
         fractions = bool(
             ((values != rounded) & ~np.isnan(values)).any(0).sum() > _MIN_COMMON_SHARE * values.shape[1]
         )
+        # In this coding, 5 and 9 cannot be counts, so they are read as missing calls.
         if -1 in common and 2 not in common:
             return cls(-1, 1, fractions, (*_MISSING_CODES, 5, 9))
+        # The highest count is the ploidy, which is taken to be even.
         high = 2
         while common & {high + 1, high + 2}:
             high += 2
         if common >= {0, 3} and -1 not in common and markers_with_call[4] < 2:
             raise InputError(
-                f"{source} has calls from 0 to 3, where 3 may be a count or a missing call. Write NA if it is "
-                "missing; if it is a count, halve all the calls."
+                f"{source} has calls from 0 to 3, where 3 may be a count or a missing call. If 3 means missing, "
+                "replace it with NA. If 3 is an allele count, divide all the calls by 2."
             )
         return cls(0, high, fractions, (*_MISSING_CODES, -1, *(code for code in (5, 9) if code > high)))
 

@@ -36,8 +36,8 @@ class Relatives:
     def group_weights(self, family: np.ndarray, families: np.ndarray) -> sparse.csr_array:
         """Weights (families, individuals) that give each group's effect as a sum of breeding values.
 
-        A parent's weight is one half. Otherwise a group is the mean of its members. ``family`` (rows,) holds codes
-        into the names ``families``.
+        A group that is a parent has the weight 1/2. Any other is the mean of its trees. ``family`` (rows,) holds
+        positions in the names ``families``.
         """
         shape = len(families), len(self.kinship.names)
         if self.group_is == "parent":
@@ -114,7 +114,8 @@ def _match_to_pedigree(
         if len(records):
             wanted = {"mothers": groups, "fathers": sires} if terms.sire else {}
             wanted |= {"trees": trees[recorded]} if role_of_groups else {}
-            # Beside the table's own parents, a file may hold the ancestry of just a few.
+            # The table names parents too, so the file may give the ancestry of only a few of them. It is accepted if
+            # the trial has at least half of its youngest individuals (those that are not parents in the file).
             youngest = file_columns[0][
                 _positions_in(file_columns[0], np.r_[file_columns[1], file_columns[2]]) < 0
             ]
@@ -131,9 +132,8 @@ def _match_to_pedigree(
         group_is = "genotype"
         rows = _pedigree_records(groups, unknown, unknown, source)
         if guess_group_kind(terms.group) != "genotypes" and not _share_listed(groups, file_columns[0]):
-            listed = _distinct_names(
-                file_columns[0]
-            )  # as parents alone, the groups get no relatives from the file
+            # Groups that the file names only as parents get no relatives from it, so those are not matches.
+            listed = _distinct_names(file_columns[0])
         _report_matches(terms, {"groups": groups[recorded]}, listed, example, note)
 
     prefix = ""
@@ -249,8 +249,8 @@ def _blank_parent_lists(parents: list[np.ndarray], individuals: np.ndarray, note
     if not len(lists):
         return parents
     note(
-        f"A cell that lists several parents counts as an unknown parent: {first_few(lists, 3)}. If that is one "
-        "individual's name, give it a row of its own in --pedigree."
+        f"A cell that lists several parents is treated as an unknown parent: {first_few(lists, 3)}. If such a cell is "
+        "one individual's name, give that individual a row of its own in the --pedigree file."
     )
     return [np.where(_positions_in(column, lists) >= 0, np.array(None), column) for column in parents]
 
@@ -355,7 +355,7 @@ def _report_matches(
 
     Args:
         terms: The user's flags.
-        wanted: The trial's names by kind, such as "trees" or "mothers". The file must have half of some kind.
+        wanted: The trial's names by kind, such as "trees" or "mothers". The file must have half the names of one kind.
         listed: The file's names.
         example: Text that shows a difference of spelling, or an empty string.
         note: Shows the note to the user.
@@ -378,7 +378,7 @@ def _report_matches(
         )
     sentence = f"{flag} matches {', '.join(counts)}{example}"
     if len(absent[kind]):
-        consequence = "they count as unrelated to all others"
+        consequence = "they are treated as unrelated to all others"
         if may_be_few:
             consequence = "only the parents that the table gives them are used"
         sentence += f". It lacks {first_few(absent[kind])}: {consequence}"
@@ -402,10 +402,9 @@ def _parent_role_of_groups(pedigree: list[np.ndarray], ids: np.ndarray, groups: 
 
 
 def _file_lists_individuals(terms: Terms, ids: np.ndarray, groups: np.ndarray, listed: np.ndarray) -> bool:
-    """Whether the names ``listed`` in a file of relatives mean the table's individuals (``ids``),
-    and not its ``groups``.
+    """Whether the names ``listed`` in a file of relatives mean the table's single trees (``ids``), not its ``groups``.
 
-    Where the same numbers are both and nothing decides, an ``InputError`` asks the user for --numbering.
+    If the same numbers name both trees and groups, and the data do not decide, an ``InputError`` asks for --numbering.
     """
     if ((ids == groups) | pd.isna(groups)).all():
         return False
@@ -461,7 +460,7 @@ def _parents_are_numbered_separately(
     if lists_trees and not is_listed_tree.all() and records.id.is_unique:
         return False  # a file with a row for each tree and each ancestor has one series of numbers
     if not lists_trees and (is_listed_tree & records.dam.notna()).sum() >= 3:
-        return True  # it gives those numbers other mothers than the table does
+        return True  # the file gives those numbers other mothers than the table does
 
     both = pd.concat([rows, records])
     codes, names = pd.factorize(both[_PEDIGREE_COLUMNS].to_numpy(dtype=object).T.ravel())
@@ -484,7 +483,7 @@ def _parents_are_numbered_separately(
     if in_loops and len(shared) < 3:
         return False  # the loop is refused as a data error
     if in_loops and _share_listed(rows.dam.to_numpy(), trees) >= _NEARLY_ALL:
-        return True  # there is no first generation
+        return True  # nearly every mother would be a tree of the trial, so there would be no first generation
     founders_first = 2 * np.sum(number[~is_tree] < number[shared].min()) > np.sum(~is_tree)
     if in_order >= 0.99 and founders_first and not in_loops:
         return False
@@ -500,10 +499,10 @@ def _parents_are_numbered_separately(
 
 
 def _others_fill_number_gaps(others: np.ndarray, trees: np.ndarray, parents_among_trees: int) -> bool:
-    """Whether the numbers of ``others`` fill most gaps between those of the ``trees``,
-    which shows one shared numbering.
+    """Whether the id numbers of the ``others`` (ancestors) fill most gaps between the id numbers of the ``trees``.
 
-    They must fill far more than chance would, judging by how many of the trees' numbers are also parents' numbers.
+    That shows that both are numbered in one series. The others must fill far more gaps than chance would, judging by
+    how many of the trees' numbers are also parents' numbers.
     """
     gaps = np.ptp(trees) + 1 - len(trees)
     filled = np.count_nonzero((others > trees.min()) & (others < trees.max()))

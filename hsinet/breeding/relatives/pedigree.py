@@ -44,7 +44,7 @@ class Pedigree:
         self._parent_halves = sparse.csr_array(halves, (len(names), len(names)))
         identity = sparse.eye_array(len(names), format="csr")
         self._mendelian_variance = np.ones(len(names))
-        diagonal = np.append(np.ones(len(names)), 0)  # 1 + F; an unknown parent's is the last
+        diagonal = np.append(np.ones(len(names)), 0)  # 1 + F; the last entry is for an unknown parent
         for number in range(1, generation.max(initial=0) + 1):
             born = np.flatnonzero(generation == number)
             self._mendelian_variance[born] = (1 - diagonal[parents[born]].sum(1) / 4).clip(1e-6)
@@ -65,15 +65,17 @@ class Pedigree:
         self.log_det = float(np.log(self._mendelian_variance).sum())
 
     def covariance_of(self, weights: sparse.csr_array) -> np.ndarray:
-        """The relationships ``WAWᵀ`` (count, count) of sums of individuals,
-        with the ``weights`` W (count, individuals).
+        """The covariances ``WAWᵀ`` (count, count) of weighted sums of individuals, where A is the relationship matrix.
+
+        W is ``weights`` (count, individuals).
         """
         genes = self._ancestor_shares(weights)
         return np.asarray((genes @ sparse.diags_array(self._mendelian_variance) @ genes.T).toarray())
 
     def variances(self, weights: sparse.csr_array) -> np.ndarray:
-        """The diagonal (count,) of ``WAWᵀ``: the variance of each sum of individuals in ``weights`` (count,
-        individuals).
+        """The variance (count,) of each weighted sum of individuals: the diagonal of ``WAWᵀ``.
+
+        W is ``weights`` (count, individuals), and A is the relationship matrix.
         """
         return np.asarray(self._ancestor_shares(weights).power(2) @ self._mendelian_variance)
 
@@ -93,7 +95,8 @@ class Pedigree:
 def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
     """Read a pedigree from a file or a DataFrame, whatever its columns are called.
 
-    Returns a table with ``id``, ``dam`` and ``sire`` (None where unknown), and ``source``, the file's name.
+    Returns a table with ``id``, ``dam`` and ``sire`` (None where unknown), and ``source``, the file's name. Unclear
+    columns, a row without an id, or too many individuals raise an ``InputError``.
     """
     table = read_table(source, encoding=None if isinstance(source, pd.DataFrame) else encoding)
     if len(table) > MAX_INDIVIDUALS:
@@ -115,11 +118,10 @@ def read_pedigree(source: Source, encoding: str | None = None) -> pd.DataFrame:
 
 
 def _apply_cross_types(records: pd.DataFrame, table: Table) -> None:
-    """Correct the sires in ``records``, in place, by the ``Cross_Type`` column of a Breedbase export,
-    if there is one.
+    """Correct the sires in the pedigree ``records``, in place, by a Breedbase export's ``Cross_Type`` column, if any.
 
-    A selfed individual gets its dam as sire. For an open cross, Breedbase names a population as the sire, which
-    becomes unknown.
+    A selfed individual gets its dam as sire. For an open cross, Breedbase names a population as the sire, which becomes
+    unknown. A note of ``table`` names those populations.
     """
     header = table.find("cross type")
     if header is None:
@@ -132,17 +134,17 @@ def _apply_cross_types(records: pd.DataFrame, table: Table) -> None:
     )
     if is_population.any():
         table.note(
-            "The fathers of open crosses are populations, so they count as unknown: "
+            "The fathers of open crosses are populations, so they are treated as unknown: "
             f"{first_few(records.sire[is_population].unique(), 3)}."
         )
         records.loc[is_population, "sire"] = None
 
 
 def _pedigree_columns(table: Table) -> tuple[str, dict[str, str]]:
-    """Find a pedigree table's columns. Returns the header of the ids, and the parents' headers under "dam" and
-    "sire".
+    """Find a pedigree table's columns of ids and of parents.
 
-    Raises an ``InputError`` if they are not clear.
+    Returns the header of the ids, and the parents' headers under "dam" and "sire". Raises an ``InputError`` if the
+    columns are not clear.
     """
     filled = [name for name in table.facts if table.facts[name].notna().any()]
     parents = [
@@ -163,10 +165,10 @@ def _pedigree_columns(table: Table) -> tuple[str, dict[str, str]]:
 
 
 def _evidence_for_id_column(table: Table, header: str, parents: list[str]) -> tuple[bool, ...]:
-    """Signs that the column ``header`` holds a pedigree's ids, the strongest first,
-    so that ``max`` picks the best column.
+    """Signs that the column ``header`` holds a pedigree's ids.
 
-    ``parents`` are the headers of the columns of parents.
+    The strongest sign is first, so that ``max`` of these tuples picks the best column. ``parents`` are the headers of
+    the columns of parents.
     """
     cells = table.facts[header].head(_SAMPLE_ROWS)
     are_distinct = cells.nunique() > 0.9 * len(cells)
@@ -221,18 +223,15 @@ def find_parent_lists(parents: np.ndarray, individuals: np.ndarray) -> list[str]
 
 
 def _name_pattern(name: str) -> str:
-    """A name with each run of letters replaced by ``a`` and each run of digits by ``0``:
-    ``a0/a0`` for ``CML312/CML444``.
-    """
+    """The pattern of a name, such as ``a0/a0`` for ``CML312/CML444``: letters become ``a``, and digits ``0``."""
     return re.sub("[0-9]+", "0", re.sub(r"[^\W\d]+", "a", name))
 
 
 def build_pedigree(records: pd.DataFrame) -> Pedigree:
-    """Build a :class:`Pedigree` from ``records`` with the columns ``id``, ``dam``, ``sire`` and ``source``,
-    in any order.
+    """Build a :class:`Pedigree` from the table ``records``, with the columns ``id``, ``dam``, ``sire`` and ``source``.
 
-    Each name must have one spelling. A parent without a record is a founder. An individual with two different dams or
-    sires raises an ``InputError``, and so does one that is its own ancestor.
+    The rows may be in any order. Each name must have one spelling. A parent without a record is a founder. An
+    individual with two different dams or sires raises an ``InputError``, and so does one that is its own ancestor.
     """
     name_columns = records[["id", "dam", "sire"]].to_numpy(dtype=object).T
     codes, distinct = pd.factorize(name_columns.ravel())
@@ -276,7 +275,7 @@ def _generation_numbers(names: np.ndarray, parents: np.ndarray, source: str) -> 
     if not len(waiting):
         return generation[:-1]
 
-    # Those that still wait descend from a loop. Follow their waiting parents until one comes twice.
+    # Individuals that got no generation descend from a loop. Follow such parents until one of them appears twice.
     visited: dict[int, None] = {}
     ancestor = int(waiting[0])
     while ancestor not in visited:
