@@ -167,15 +167,16 @@ def guess_group_kind(header: str) -> str | None:
     if key in ("id", "name") or re.search("cross|pedigree", key):  # a cross of lines is one hybrid
         return "genotypes"
     if role in (Role.FAMILY, Role.FATHER, Role.PARENT):
+        # A half-sib, open-pollinated (op) or maternal family has one known parent, so it stands for that parent.
         names_families = re.search("^(?!half|hs|op|mater).*(fam|prog|sib|seedlot|家系)", key)
         return "families" if names_families else "parents"
     return "genotypes" if role in (Role.GENOTYPE, *REPEATS) else None
 
 
 def _role_of_ending(words: list[str]) -> Role | None:
-    """Return the role of the longest run of a header's last words that has a role, or None.
+    """Return the role (family, block, ...) that the longest known ending of a header's ``words`` suggests, or None.
 
-    A plural ("families") and a word joined to "id" ("treeid") count too.
+    A plural ("families") and a word joined to "id" ("treeid") are also recognised.
     """
     for start in range(len(words)):
         ending = "".join(words[start:])
@@ -187,23 +188,26 @@ def _role_of_ending(words: list[str]) -> Role | None:
 
 
 def columns_with_role(table: Table, *roles: Role) -> list[str]:
-    """Return the headers that suggest one of ``roles``, ordered by role."""
+    """Return the headers that suggest one of ``roles``, such as family or block, in the order of ``roles``."""
     names = [name for role in roles for name in table.facts if role_of_header(name) is role]
     return [name for name in names if _has_scalar_cells(table.facts[name])]
 
 
 def scalar_columns(table: Table) -> dict[str, pd.Series]:
-    """Return the non-spectral columns by header, except those whose cells are lists or records (as in Parquet)."""
+    """Return the non-spectral columns by header, except those whose cells are lists or dicts (as in Parquet)."""
     return {name: cells for name, cells in table.facts.items() if _has_scalar_cells(cells)}
 
 
 def _has_scalar_cells(cells: pd.Series) -> bool:
-    """Whether a column holds single values, and not lists or records. Only the first 10,000 rows are checked."""
+    """Whether a column holds single values, and not lists or dicts. Only the first 10,000 rows are checked."""
     return cells.dtype != object or cells.iloc[:10_000].dropna().map(pd.api.types.is_hashable).all()
 
 
 def trait_columns(table: Table) -> list[str]:
-    """Return the headers of the likely traits: columns named like a trait, and numeric ones with no other role."""
+    """Return the headers of the likely traits: columns named like a trait, and other numeric columns.
+
+    A numeric column is left out if its header names something else, such as a family, a block or a date.
+    """
     names = [name for name in scalar_columns(table) if header_words(name) and name not in _PIXEL_POSITIONS]
     numeric = [
         name for name in names if role_of_header(name) in _MAY_BE_TRAITS and mostly_numbers(table.facts[name])
@@ -229,8 +233,9 @@ def target_values(table: Table, name: str) -> np.ndarray:
 def assay_columns(table: Table) -> list[str]:
     """Guess which columns hold lab values for only some of the rows, for commands that were given no target.
 
-    The candidates are the traits, and the columns of a joined sheet that have no other role. Returns the headers of
-    the candidates that are at least half empty, or else of the joined candidates that have any empty cell.
+    The candidates are the traits, and the columns added by ``--join`` whose headers do not suggest a name or a part of
+    the design. Returns the headers of the candidates that are at least half empty, or else of the joined candidates
+    that have any empty cell.
     """
     joined = [name for name in table.joined if role_of_header(name) in (Role.TRAIT, *_MAY_BE_TRAITS)]
     shares = {name: table.facts[name].notna().mean() for name in [*trait_columns(table), *joined]}
@@ -262,6 +267,7 @@ def parse_field_positions(cells: pd.Series) -> np.ndarray | None:
     """
     codes, distinct = pd.factorize(cells)
     numbers = to_numbers_or_nan(pd.Series(distinct))
+    # If most labels are plain numbers, the other labels become NaN.
     if 2 * np.isnan(numbers).sum() < len(numbers):
         return np.append(numbers, np.nan)[codes]
     names = pd.Series([as_text(cell).casefold() for cell in distinct], dtype=str)
@@ -302,7 +308,7 @@ def encode_binary_traits(table: Table, traits: Collection[str], lowered: Collect
 def _encode_binary_trait(
     table: Table, name: str, words_for_one: list[str], words_for_zero: list[str]
 ) -> np.ndarray | None:
-    """Convert a column of words to 1, 0 and NaN, shape (rows,), and note which word became which number.
+    """Convert a column of words to 1, 0 and NaN, shape (rows,), and add a note that explains the coding.
 
     Returns None unless most filled cells hold one of the given words. If most do, any other word is refused.
     """
@@ -330,7 +336,7 @@ def _encode_binary_trait(
 
 @dataclass(frozen=True)
 class TrialNouns:
-    """The nouns that messages use for a trial's groups (family, line, ...) and for its records (tree, plot, ...)."""
+    """The nouns that messages use for a trial's groups (family, line, ...) and measured units (tree, plot, ...)."""
 
     group: str = "family"
     record: str = "tree"
@@ -357,6 +363,7 @@ class TrialNouns:
         record_nouns = [_last_noun(name, _RECORD_NOUNS) or "individual" for name in individual_columns(table)]
         if record_nouns:
             return cls(noun, record_nouns[0])
+        # No column names single plants. The unit is then a plot for crop lines and crosses, or if each row is a plot.
         is_sown = of_crosses or noun not in ("family", "clone", "provenance")
         if is_sown or any(table.facts[name].is_unique for name in columns_with_role(table, Role.PLOT)):
             return cls(noun, "plot")
@@ -369,7 +376,7 @@ class TrialNouns:
 
     @property
     def records(self) -> str:
-        """The plural of the word for a record, such as "trees"."""
+        """The plural of the word for one measured unit, such as "trees"."""
         return self.record + "s"
 
     def substitute_nouns(self, text: str) -> str:
@@ -411,21 +418,25 @@ def _count_split_units(units: np.ndarray, parts: np.ndarray) -> int:
 def grouping_columns(table: Table, roles: Collection[Role] = (*RELATIVES, *REPEATS)) -> list[str]:
     """Return the headers that have one of ``roles`` and a repeated value, and so could group the rows.
 
-    By default the widest kind of group comes first: families before plots.
+    By default larger kinds of group come first: families before plots.
     """
     found = []
     for name in columns_with_role(table, *roles):
         cells = table.facts[name]
         distinct = cells.nunique()
         filled = cells.count()
-        is_measurement = distinct > filled / 2 and has_decimals(cells)  # as under the header CV
+        # A header can mislead: CV may be a cultivar, or a coefficient of variation.
+        is_measurement = distinct > filled / 2 and has_decimals(cells)
         if distinct < filled and not is_measurement:
             found.append(name)
     return found
 
 
 def relatives_column(table: Table) -> str | None:
-    """Return the header of the widest kind of relatives (family, clone, ...) that has several groups, or None."""
+    """Return the header of a column that divides the rows into several groups of relatives, or None.
+
+    If there are several such columns, families and parents are preferred to genotypes, and genotypes to populations.
+    """
     names = [name for name in grouping_columns(table, RELATIVES) if table.facts[name].nunique() > 1]
     return names[0] if names else None
 
@@ -433,8 +444,8 @@ def relatives_column(table: Table) -> str | None:
 def read_groups_leniently(table: Table, name: str) -> np.ndarray:
     """Return each row's group, shape (rows,), from a column that the user did not choose.
 
-    Unlike ``table.groups``, this never refuses a name that might be a code for unknown. It keeps the name as a
-    group.
+    ``table.groups`` raises InputError for a name that might be a code for "unknown". This function never does: it keeps
+    such a name as a group.
     """
     try:
         return table.groups(name)
@@ -513,6 +524,7 @@ def _reason_against_group(
         count = len(np.unique(units[known]))
         sizes = np.bincount(codes[known & (codes >= 0)], minlength=2)
         are_most_grouped = sizes.sum() > known.sum() / 2
+        # Validation needs one group to hold out, and two on which the model can choose its settings.
         if count < _MIN_GROUPS or (len(sizes) < _MIN_GROUPS and are_most_grouped):
             reason = "it has fewer than three values, so the scores apply only to the groups in this table."
             if count == 2:
@@ -550,7 +562,10 @@ def _fill_missing_groups(groups: np.ndarray, others: dict[str, np.ndarray]) -> n
 
 
 def _group_pixels_by_scan(table: Table) -> tuple[str, np.ndarray]:
-    """Return the header and labels (rows,) that group a table of pixels by scan. A single scan is refused."""
+    """Return the header and labels (rows,) that group a table of pixels by scan, and add a note.
+
+    Raises InputError if all pixels are from one scan.
+    """
     if table.cells(_PIXEL_SCAN).nunique() < 2:
         raise InputError(
             f"{table.source} holds the pixels of one scan, so no scan can be held out for validation. Extract more "
@@ -619,10 +634,11 @@ def _design_column(name: str, cells: pd.Series, numbers: np.ndarray | None) -> D
         by_name |= labels.dropna().str.fullmatch(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{2,4}").mean() > 0.5
     else:
         labels = pd.Series(numbers)
-        if role is Role.DATE and labels.min() > 1:  # a spreadsheet's days with their hours, or Unix time
+        if role is Role.DATE and labels.min() > 1:  # reduce a spreadsheet's dates, or Unix seconds, to days
             labels = labels // (86_400 if 1e9 < labels.min() < 1e10 else 1)
         sizes = labels.value_counts()
         are_integers = not (labels % 1 > 0).any()
+        # Integers such as 20210315 are dates.
         by_name |= are_integers and labels.dropna().between(19_900_101, 20_991_231).all()
         # Other numbers are usually traits. A score has some rare values, whereas batches have similar sizes.
         has_similar_sizes = sizes.min() >= max(3, 0.6 * sizes.max())

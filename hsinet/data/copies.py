@@ -45,16 +45,17 @@ def first_rows(codes: np.ndarray) -> np.ndarray:
 
 
 def link_equal_keys(rows: np.ndarray, *keys: np.ndarray) -> np.ndarray:
-    """Link each of ``rows`` to the first of ``rows`` that has the same value in all ``keys``. Returns (2, links)."""
+    """Pair each of ``rows`` with the first of ``rows`` that has the same value in all ``keys``. Returns (2, pairs)."""
     codes = combination_codes(*keys)
     links = np.stack([rows, rows[first_rows(codes)][codes]])
     return links[:, links[0] != links[1]]
 
 
 def merge_linked_units(units: np.ndarray, links: np.ndarray, largest: float = MAX_SAMPLE_SHARE) -> np.ndarray:
-    """Merge the units (codes, shape (rows,)) that ``links`` (2, links) connect, and return the new codes.
+    """Merge the units, such as samples, that ``links`` connect, and return each row's new unit code.
 
-    A set of linked units stays unmerged if it would hold more than the share ``largest`` of all rows.
+    ``units`` (rows,) are integer codes, and ``links`` (2, links) are pairs of row positions. Linked units stay apart if
+    together they would have more than the fraction ``largest`` of all rows.
     """
     if not links.size:
         return units
@@ -71,10 +72,11 @@ def merge_linked_units(units: np.ndarray, links: np.ndarray, largest: float = MA
 
 
 def link_equal_spectra(spectra: np.ndarray) -> np.ndarray:
-    """Return links (2, links) between the rows of ``spectra`` (rows, bands) that are exactly equal.
+    """Return the pairs of rows (2, pairs) whose ``spectra`` (rows, bands) are exactly equal.
 
-    Flat spectra are ignored. Nothing is linked if the spectra have at most 8 bands and are so coarse that they agree
-    by chance, as a photograph's pixels do. The sign of that is that one band more halves the number of equal rows.
+    Flat spectra are ignored. Nothing is linked if the spectra have at most 8 bands and are so coarse that they agree by
+    chance, as a photograph's pixels do. Spectra are judged to be so coarse if comparing the last band too removes over
+    half of the equal rows.
     """
     if spectra.shape[1] < 2:
         return NO_LINKS
@@ -121,6 +123,7 @@ class Neighbours:
         rows = rows[scanned]
         means = means[scanned]
         count = min(MAX_NEIGHBOURS, len(rows) // 2)
+        # With fewer than ten scanned samples, nothing is searched.
         if count < 5:
             return cls(points, rows[:0], np.empty((0, 2), int), np.empty((0, 2)))
         queries = np.arange(len(rows))
@@ -130,22 +133,22 @@ class Neighbours:
         if search_all:
             from scipy.spatial import KDTree
 
-            # The search may miss by this factor, which is far less than the gap around a sample's scans.
+            # With eps=1, a neighbour may be up to twice as far as the true one. The gap around repeat scans is wider.
             distances, nearest = KDTree(means).query(means, count + 1, eps=1, workers=-1)
         else:
             distances, nearest = _nearest_points(means, queries, count + 1)
         return cls(points, rows[queries], rows[nearest[:, 1:]], distances[:, 1:], len(queries) == len(rows))
 
     def links(self, count: int = MAX_NEIGHBOURS) -> np.ndarray:
-        """Return links (2, links) from each sample to its ``count`` nearest neighbours."""
+        """Return the pairs of rows (2, pairs) that join each sample to its ``count`` nearest neighbours."""
         nearest = self.nearest[:, :count]
         return np.stack([np.repeat(self.rows, nearest.shape[1]), nearest.ravel()])
 
     def median_share_nearer(self, links: np.ndarray) -> float:
-        """Measure how alike linked rows are, from 0 (nearest neighbours) to 1 (far apart, or unknown).
+        """Measure how far apart paired rows' spectra are, from 0 (nearest neighbours) to 1 (far apart, or unknown).
 
-        For each link, this takes the share of all spectra that are nearer to the row than its linked row is. It
-        returns the median share.
+        ``links`` (2, pairs) are row positions. For each pair, this takes the fraction of all spectra that are nearer to
+        the first row than the second row is, and it returns the median. Large inputs are subsampled.
         """
         own, linked = self.points[links[:, :: links.shape[1] // 200 + 1]]
         others = self.points[:: len(self.points) // 300 + 1]
@@ -155,7 +158,7 @@ class Neighbours:
         return float(np.median(shares)) if len(shares) else 1.0
 
     def link_nearly_equal(self) -> np.ndarray:
-        """Return links (2, links) between samples whose spectra are so close that they must be repeat scans.
+        """Return the pairs of rows (2, pairs) whose spectra are so close that they must be repeat scans.
 
         A sample is linked to the neighbours that come before the first gap in their distances that is too wide for
         chance. The gaps are tested by the Benjamini–Hochberg rule, so a single close pair needs a much wider gap
@@ -172,7 +175,7 @@ class Neighbours:
         if are_repeats_usual:  # then a narrower gap is enough
             min_ratio *= 2 / 3
         is_gap = is_tight & (ratios >= min_ratio)
-        # Each member of a cluster finds the same gap, and each position of a gap is another test.
+        # Correct for multiple testing: each row of a cluster finds the same gap, and each gap position is tested.
         p_values = np.where(is_gap, np.exp(-minus_log_p) * np.arange(1, ratios.shape[1] + 1) ** 2, 1)
         ordered = np.sort(p_values.min(1))
         limits = 10 * _P_THRESHOLD * np.arange(1, len(p_values) + 1) / len(p_values)
@@ -181,7 +184,7 @@ class Neighbours:
         return self.links()[:, (np.arange(self.distances.shape[1]) < sizes[:, None]).ravel()]
 
     def link_equal_sized_sets(self) -> np.ndarray:
-        """Return links (2, links) within sets of equal size, such as three scans of every sample.
+        """Return pairs of rows (2, pairs) within equally large sets of similar spectra, such as 3 scans per sample.
 
         Such sets show as a gap, however narrow, after the same number of neighbours for most samples. This finds
         noisy repeat scans. It may also find the trees of one family, so the caller must confirm the sets by their
@@ -191,6 +194,7 @@ class Neighbours:
         if len(minus_log_p) < 20:
             return NO_LINKS
         median_by_position = np.median(minus_log_p, 0)
+        # At some position, the median sample's gap must have a p-value of 1/8 or less.
         if median_by_position.max() < 3 * np.log(2):
             return NO_LINKS
         own, near = self.links(int(median_by_position.argmax()) + 1)
@@ -233,7 +237,7 @@ def shape_scores(spectra: np.ndarray) -> np.ndarray:
     rows = np.flatnonzero(scanned)[:: len(spectra) // 100_000 + 1]
     order = rows[np.argsort(spectra[rows, spectra.shape[1] // 2])]
     chosen = order[:: len(order) // _MAX_FITTED_ROWS + 1]
-    has_shape = spectra.shape[1] >= 8  # of fewer bands, offset and scale are too large a part
+    has_shape = spectra.shape[1] >= 8  # with fewer bands, the offset and the scale are kept
     fitted = spectra[chosen] - spectra[chosen].mean(1 if has_shape else 0, keepdims=True)
     count = min(_COMPONENTS, len(chosen), spectra.shape[1] - has_shape)
     axes = np.linalg.eigh(fitted.T @ fitted)[1][:, -count:]
@@ -241,7 +245,7 @@ def shape_scores(spectra: np.ndarray) -> np.ndarray:
     if has_shape:
         scale = np.sqrt(np.einsum("ij,ij->i", points, points)).clip(1e-300)
         points /= scale[:, None]
-        points[:, 0] = _SCALE_WEIGHT * np.log(scale)  # in place of the least component
+        points[:, 0] = _SCALE_WEIGHT * np.log(scale)  # replaces the weakest component
     points -= points[chosen].mean(0)
     return points
 
@@ -283,7 +287,7 @@ class Ties:
 
     @classmethod
     def from_trait(cls, trait: np.ndarray, samples: np.ndarray) -> "Ties | None":
-        """Find the ties in ``trait`` (rows,), counting each of ``samples`` (rows,) once.
+        """Find the ties (equal values) in ``trait`` (rows,), counting each of ``samples`` (rows,) once.
 
         Returns None if the trait has no ties, or is a score or a class number, in which ties mean nothing.
         """
@@ -291,22 +295,27 @@ class Ties:
         if samples.max() + 1 < len(samples):
             rows = rows[first_rows(combination_codes(samples[rows], trait[rows]))]
         values, ranks, counts = np.unique(trait[rows], return_inverse=True, return_counts=True)
+        # A few whole numbers that each occur very often are class numbers.
         are_codes = len(values) <= 30 and counts.sum() > 30 * len(values) and not (values % 1).any()
         if len(values) < MIN_DISTINCT_VALUES or are_codes:
             return None
-        counts[counts > 3 * np.sort(counts)[-3]] = 0  # such as zero, or a limit of detection
+        # Ignore a value that is far more common than the others, such as zero or a limit of detection.
+        counts[counts > 3 * np.sort(counts)[-3]] = 0
         if counts.max() < 2:
             return None
         kept = counts[ranks] > 0
         return cls(rows[kept], ranks[kept], values, counts)
 
     def links(self, *columns: np.ndarray) -> np.ndarray:
-        """Return links (2, links) between the samples that agree in all ``columns`` (rows,) of codes; −1 is missing."""
+        """Return the pairs of rows (2, pairs) of samples that agree in all ``columns`` (rows,). −1 is missing."""
         rows = self.rows[np.all([column[self.rows] >= 0 for column in columns], 0)]
         return link_equal_keys(rows, *(column[rows] for column in columns))
 
     def agree_in(self, column: np.ndarray) -> bool:
-        """Whether tied samples also agree in ``column`` (rows,) more often than by chance. The code −1 is missing."""
+        """Whether samples with equal trait values also agree in ``column`` (rows,) more often than by chance.
+
+        Chance is estimated from the pairs with adjacent trait values. In ``column``, the code −1 is missing.
+        """
         known = column[self.rows] >= 0
         keys, counts = np.unique(
             column[self.rows][known] * (len(self.values) + 1) + self.ranks[known], return_counts=True
@@ -316,10 +325,13 @@ class Ties:
         return self._exceeds_chance((tied * (tied - 1) // 2).sum(), len(tied), controls)
 
     def filter_links(self, links: np.ndarray, samples: np.ndarray) -> np.ndarray:
-        """Return the ``links`` that connect samples with equal values, or none if chance explains their number."""
+        """Keep those pairs of rows in ``links`` whose samples have equal trait values, unless chance explains them.
+
+        The result is empty unless such pairs are much more frequent than pairs with adjacent values.
+        """
         rank = np.full(samples.max() + 1, np.nan)
         rank[samples[self.rows]] = self.ranks
-        links = links[:, np.abs(np.subtract(*rank[samples[links]])) <= 1]  # only these count below
+        links = links[:, np.abs(np.subtract(*rank[samples[links]])) <= 1]  # equal or adjacent values
         ends = np.sort(samples[links], 0)
         distinct = first_rows(combination_codes(*ends))
         links = links[:, distinct[ends[0, distinct] != ends[1, distinct]]]
@@ -331,11 +343,13 @@ class Ties:
     @cached_property
     def expected_by_chance(self) -> float:
         """The number of distinct values that would be tied by chance, given how finely the trait is rounded."""
-        rate = -np.log1p(-_occupancy(self.values).clip(max=0.999))  # of samples on each step of the scale
+        rate = -np.log1p(
+            -_occupancy(self.values).clip(max=0.999)
+        )  # Poisson mean of samples per possible value
         return float(np.sum(1 - rate / np.expm1(rate)))
 
     def exceed_rounding(self) -> bool:
-        """Whether there are many more ties than chance gives for values with so many digits."""
+        """Whether the trait has many more equal values (ties) than rounding to its number of digits would cause."""
         is_excess = _is_excess(int(np.sum(self.counts > 1)), self.expected_by_chance, _MIN_EXCESS / 1.5)
         return len(self.values) >= 20 and is_excess and not self.lie_at_round_numbers()
 
@@ -347,13 +361,15 @@ class Ties:
         is_round = np.abs(multiples - multiples.round()) < 0.01
         copy_counts = (self.counts[:: len(self.values) // 5000 + 1] - 1).clip(0)
         round_share_of_ties = is_round @ copy_counts / max(1, copy_counts.sum())
+        # For some rounding step, over 60% of the ties are round, and that is 25 points more than among all values.
         return bool(((round_share_of_ties > 0.6) & (round_share_of_ties > is_round.mean(1) + 0.25)).any())
 
     def are_copies(self, links: np.ndarray, points: np.ndarray) -> bool:
-        """Whether the tied rows in ``links`` are copies, and not equal for another reason, as ratios of counts can be.
+        """Whether the pairs of rows in ``links``, which have equal trait values, carry copies of one lab value.
 
-        They are copies if nearly every sample has the same number of them, or if the spectra (``points``) within a
-        tie are nearer to each other than to those of the next tie.
+        Values can be equal for other reasons, as ratios of counts often are. They are copies if nearly every value is
+        repeated equally often, or if the spectra (``points``) of equal values are nearer to each other than to those of
+        the next repeated value.
         """
         first, first_link, copy_counts = np.unique(links[1], return_index=True, return_counts=True)
         if len(first) < 2:
@@ -367,6 +383,7 @@ class Ties:
         margin = margin[np.isfinite(margin)]
         if len(margin) < 2:
             return False
+        # By chance, half of the margins are positive. Require three standard errors more, and at least 65%.
         return bool(np.mean(margin > 0) >= np.clip(0.5 + 1.5 / np.sqrt(len(margin)), 0.65, 1))
 
     def _exceeds_chance(self, found: int, distinct: int, controls: int) -> bool:

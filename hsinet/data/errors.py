@@ -45,6 +45,8 @@ def screen_values(
 ) -> Table:
     """Check numeric columns for data errors, and refuse, drop or keep them as ``outliers`` says.
 
+    Suspect values that are dropped or kept are listed in the table's notes. Refused values raise InputError.
+
     Args:
         table: The table to check.
         columns: The headers of the traits.
@@ -180,7 +182,7 @@ def _describe_influence(influence: Influence, table: Table, without: Table) -> s
 
 
 def _parse_actions(outliers: Outliers) -> dict[str, str]:
-    """Parse the setting ``outliers`` into an action for each named column. The key ``""`` is for all other columns."""
+    """Parse the setting ``outliers`` into ``refuse``, ``drop`` or ``keep`` by column. The key ``""`` is the default."""
     actions = {}
     for item in outliers if isinstance(outliers, list | tuple) else [outliers]:
         action, _, subject = str(item).partition(":")
@@ -194,7 +196,8 @@ def _refuse_unknown_names(table: Table, outliers: Outliers, traits: Sequence[str
     for subject in filter(None, _parse_actions(outliers)):
         if (table.find(subject) or subject.casefold()) not in checked:
             raise InputError(
-                f"outliers names {subject!r}, which is not checked in this run. Name one of {first_few(checked)}."
+                f"outliers names {subject!r}, which is not checked in this run. Name one of {first_few(checked)}, "
+                "as in outliers=keep:NAME."
             )
 
 
@@ -232,7 +235,7 @@ def _level_codes(table: Table, columns: Sequence[str]) -> np.ndarray | None:
 
 @dataclass(frozen=True, eq=False)
 class _CheckedColumn:
-    """A numeric column, the finding for each of its values, and the messages that report those findings."""
+    """A numeric column, the verdict on each of its values (such as ordinary or wrong), and the messages about them."""
 
     table: Table
     name: str
@@ -245,7 +248,8 @@ class _CheckedColumn:
     def from_trait(cls, table: Table, name: str, row_evidence: Evidence) -> "_CheckedColumn":
         """Judge the values of the trait ``name``, given the relatives and spectra of all rows in ``row_evidence``.
 
-        Repeat scans hold copies of one lab value. It is judged once, so that the copies cannot confirm each other.
+        Repeat scans hold copies of one lab value. That value is judged once, so that the copies cannot confirm each
+        other.
         """
         values = table.numbers(name)
         # Adjacent rows of one group with the same non-zero value count as one sample, and so do rows of one id.
@@ -275,7 +279,10 @@ class _CheckedColumn:
         return replace(table, facts=table.facts.assign(**{self.name: values}))
 
     def describe_error_increase(self, rows: np.ndarray) -> str | None:
-        """Describe how much the values under the mask ``rows`` raise a rough calibration's RMSE; None if under 10%."""
+        """Say in words how much the values under the mask ``rows`` raise the RMSE of a quick calibration.
+
+        Returns None if they raise it by 10% or less.
+        """
         values = self.values[self.samples]
         is_suspect = rows[self.samples]
         others = np.where(self.findings[self.samples] > Finding.UNUSUAL, np.nan, values)
@@ -287,14 +294,14 @@ class _CheckedColumn:
         return words if error_ratio > _MAX_ERROR_RATIO else None
 
     def note(self, rows: np.ndarray, outcome: str) -> None:
-        """Note the values under the mask ``rows``, if any. ``outcome`` says what was done with them."""
+        """Add a note to the table that lists the values under the mask ``rows``. ``outcome`` says what was done."""
         if rows.any():
             self.table.note(
                 f"{self._describe_finding(rows)}. {outcome}: {'; '.join(self._describe_rows(rows))}."
             )
 
     def refusal(self, rows: np.ndarray, reason: str) -> InputError:
-        """Build the error that lists the values under the mask ``rows``, with the ``reason`` and the cures."""
+        """Build the error that lists the values under the mask ``rows``, the ``reason`` and what the user can do."""
         can_drop = (self.findings[rows] >= Finding.CONTRADICTED).all()
         drop = "outliers=drop to leave them out, or " if can_drop else ""
         return InputError(
@@ -349,7 +356,7 @@ def _report_faults(table: Table, action: str, finding: str, places: list[str]) -
 def _fill_unused_gaps(table: Table, tissue: slice, in_use: np.ndarray) -> Table:
     """Return the table with NaN and infinity set to 0 in those bands of one tissue that are not ``in_use``.
 
-    A row that has no value in any band in use becomes NaN in all the tissue's bands: it counts as not scanned.
+    A row that has no value in any band in use becomes NaN in all the tissue's bands: it is treated as not scanned.
     """
     spectra = table.spectra[:, tissue]
     if np.isfinite(spectra).all():

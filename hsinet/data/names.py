@@ -56,8 +56,8 @@ def lab_names(table: Table) -> np.ndarray:
 def name_columns(table: Table) -> pd.DataFrame:
     """Return, as text, the columns other than the id that help a user to recognise each row's sample.
 
-    They are the columns that name a sample or its position in a tray, the parts of ``--id``, and the names in a
-    joined sheet. If no column is unique for each row, as with repeat scans, every column that may hold names is
+    They are the columns that name a sample or its position in a tray, the parts of ``--id``, and the names in a sheet
+    added by ``--join``. If no column is unique for each row, as with repeat scans, every column that may hold names is
     included.
     """
     columns = scalar_columns(table)
@@ -94,6 +94,7 @@ def _candidate_name_columns(table: Table) -> list[str]:
     headers += filter(_OTHER_NAME.search, columns)
     for header, cells in list(columns.items())[:1]:
         is_unnamed = header == "column 1"  # as R and pandas write their row names
+        # The column "quantity" says what the spectra measure, such as reflectance.
         may_name = header != "quantity" and (is_unnamed or role_of_header(header) in (None, Role.GENOTYPE))
         has_leading_zeros = cells.head(100).astype("str").str.fullmatch("0[0-9]+").any()
         if may_name and (has_leading_zeros or not mostly_numbers(cells)):

@@ -2,7 +2,7 @@
 
 Rows are one sample if they share an id, have equal or nearly equal spectra, or carry copies of one lab value.
 :mod:`hsinet.data.copies` has the statistical tests, and explains *samples* and *links*. This module combines the tests
-to make folds, and to find the records of a trial's mixed model.
+to make folds, and to find the observations (trees or plots) of a trial's mixed model.
 """
 
 import hashlib
@@ -83,6 +83,7 @@ class RepeatFinder:
         first = first_rows(within)
         links = link_equal_keys(first, across[first])
         are_many = links.shape[1] >= len(first) / 3  # as if a second instrument scanned the samples again
+        # Accept equal values across parts as copies if they are many, or if their spectra are among the nearest 10%.
         if are_many or (links.size and neighbours.median_share_nearer(links) <= 0.1):
             return across
         return within
@@ -90,7 +91,7 @@ class RepeatFinder:
     def records(
         self, known: np.ndarray, family: np.ndarray, place: np.ndarray, cell: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Find the rows that are the same tree or plot of a trial. They must share a ``cell`` and their values.
+        """Find the rows that are the same tree or plot of a trial. They must agree in ``cell`` and in their targets.
 
         Args:
             known: (rows,) codes that already join the rows known to be one, in the order of first appearance.
@@ -105,7 +106,8 @@ class RepeatFinder:
         assayed = np.any([pd.notna(column) for column in self.targets], 0)
         samples = self._merge_by_spectra(known)[0]
         misplaced = rows_outside_first_part(combination_codes(samples, *self.targets), family) & assayed
-        # One spectrum of a line may be copied to all its plots, which then differ in their places or their values.
+        # A breeding line's one spectrum may be copied to all its plots, which differ in their places or values.
+        # If over 20% of the merged samples differ like that, the spectra are not used as evidence.
         merged = np.bincount(samples[first_rows(known)]) > 1
         differing = _has_conflicting_values(samples, [cell, *self.targets])
         if merged.any() and differing[merged].mean() > 0.2:
@@ -128,7 +130,8 @@ class RepeatFinder:
         if not neighbours.complete and samples.max() < _MAX_SEARCHED and self._shows_repeats(neighbours):
             neighbours = Neighbours.search(points, samples, search_all=True)
         samples = self._merge_except_classes(samples, neighbours.link_nearly_equal())
-        # Without targets to confirm them, sets count only where most scans have clear repeats.
+        # Equally large sets of similar spectra may be repeat scans. Without targets to confirm that, they are
+        # merged only if many clear repeats were already found.
         may_be_sets = len(self.targets) > 0 or samples.max() < 0.75 * len(neighbours.rows)
         sets = neighbours.link_equal_sized_sets() if may_be_sets else copies.NO_LINKS
         for links in (self._numbered_scan_links(neighbours), sets):
@@ -143,11 +146,16 @@ class RepeatFinder:
         measured = [
             trait for trait in self._traits if len(np.unique(trait[own])) >= copies.MIN_DISTINCT_VALUES
         ]
+        # A trait looks copied if over 20% of the samples have the same value as their nearest spectrum.
         copied = any(np.mean(trait[own] == trait[nearest]) > 0.2 for trait in measured)
         return copied or len(np.unique(neighbours.link_nearly_equal()[0])) > 1
 
     def _numbered_scan_links(self, neighbours: Neighbours) -> np.ndarray:
-        """Return links between ids such as S1_1 and S1_2, if most such rows are each other's nearest spectra."""
+        """Return pairs of rows (2, pairs) with ids such as S1_1 and S1_2, if their spectra show them to be repeats.
+
+        At least half of such rows, and ten times as many as by chance, must have their nearest spectrum under the same
+        id stem (S1).
+        """
         if self.ids is None or not len(neighbours.rows):
             return copies.NO_LINKS
         own, nearest = _id_stems(self.ids[neighbours.links(1).ravel()]).reshape(2, -1)
@@ -170,10 +178,10 @@ class RepeatFinder:
     def _merge_except_classes(
         self, samples: np.ndarray, links: np.ndarray, largest: float = copies.MAX_SAMPLE_SHARE
     ) -> np.ndarray:
-        """Merge the ``samples`` that ``links`` connect, but do not mistake a whole class for one sample.
+        """Merge the ``samples`` that ``links`` (pairs of rows) connect, but do not mistake a class for one sample.
 
         The rows of a class are alike too. So a class of over ten rows is not merged into one sample, and if most
-        classes would be, nothing is merged. No sample may hold more than the share ``largest`` of the rows.
+        classes would be, nothing is merged. No sample may have more than the fraction ``largest`` of the rows.
         """
         found = merge_linked_units(samples, links, largest)
         for column in (column for column in self.targets if column.dtype == object and links.size):
@@ -191,12 +199,12 @@ class RepeatFinder:
     ) -> np.ndarray:
         """Merge the ``samples`` that agree in all ``keys``, where other evidence shows that the values are copies.
 
-        The most exact evidence is used first: ids, other measurements, then spectra. Rows that it merges count once
-        from then on, so values that are equal by chance stay apart.
+        The most exact evidence is used first: ids, other measurements, then spectra. Merged rows are one sample in all
+        later tests, so values that are equal by chance stay apart.
         """
 
         def is_confirmed(ties: Ties, links: np.ndarray) -> bool:
-            """Whether linked ties are copies: the table is already known to have repeat scans, or the ties show it."""
+            """Whether the equal values in ``links`` are copies: the table has repeat scans, or ``ties`` shows it."""
             has_repeats = samples.max() < 0.95 * self._id_codes.max()
             return bool(has_repeats) or ties.are_copies(links, neighbours.points)
 
@@ -244,6 +252,7 @@ class RepeatFinder:
             return samples
         controls = [changes, link_equal_keys(changes[0], record[changes[0]])]
         nearer = neighbours.median_share_nearer(links)
+        # The runs' spectra must be among the nearest 15%, and the controls' spectra must be clearly further apart.
         if nearer > 0.15 or min(map(neighbours.median_share_nearer, controls)) <= min(8 * nearer, 0.35):
             return samples
         return self._merge_except_classes(samples, links, largest=1 / 3)
@@ -253,7 +262,8 @@ class RepeatFinder:
     ) -> np.ndarray:
         """Merge the ``samples`` whose equal values fall in the same ``cell`` of a trial more often than by chance.
 
-        ``place`` and ``cell`` are codes (rows,), as in :meth:`records`. This needs no spectra.
+        ``place`` (rows,) codes the site and block. ``cell`` (rows,) codes the combination of family, place and
+        occasion. This needs no spectra.
         """
         for number, trait in enumerate(self._traits):
             ties = Ties.from_trait(trait, samples)
@@ -304,7 +314,7 @@ def id_codes(ids: np.ndarray) -> np.ndarray:
 
 
 def _id_stems(ids: np.ndarray) -> np.ndarray:
-    """Strip from each id a file suffix, and a last number or letter that may count scans: ``S1_2.asd`` gives ``S1``."""
+    """Strip a file suffix and a final scan number or letter from each id: ``S1_2.asd`` gives ``S1``."""
     codes, distinct = pd.factorize(ids)
     stems = [_SCAN_NUMBER.sub("", _SUFFIX.sub("", str(name))) for name in distinct]
     return np.array([*stems, None], object)[codes]
@@ -321,7 +331,7 @@ def _has_conflicting_values(samples: np.ndarray, columns: Sequence[np.ndarray]) 
 
 
 def note_repeats(table: Table, samples: np.ndarray) -> None:
-    """Note how many samples the table has, if repeat scans were found among rows that do not share an id."""
+    """Add a note on how many samples the table has, if repeat scans were found among rows with different ids."""
     by_id = np.arange(len(table)) if table.ids is None else id_codes(table.ids)
     if by_id.max() == samples.max():
         return
@@ -369,7 +379,10 @@ def lowest_label_per_unit(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 
 def group_names(table: Table, group: str | None) -> np.ndarray:
-    """Return each row's name (rows,) in the column ``group``. Without a column, each sample is a group of its own."""
+    """Return each row's group (rows,) from the column ``group``. Without a column, each sample is a group of its own.
+
+    Raises InputError if rows with the same id are in different groups.
+    """
     if group is None:
         return sample_keys(table, RepeatFinder.from_table(table).samples())
     names = table.groups(group)
@@ -418,7 +431,10 @@ def merge_groups_sharing_samples(groups: np.ndarray, samples: np.ndarray) -> np.
 
 
 def rows_outside_first_part(samples: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    """Return a mask (rows,) of the rows that lie in a later part, such as a fold, than another row of their sample."""
+    """Return a mask (rows,) of the rows that lie in a later part, such as a fold, than another row of their sample.
+
+    ``samples`` and ``parts`` are codes (rows,). A sample's first part is the one with the lowest code.
+    """
     if samples.max() + 1 == len(samples):
         return np.zeros(len(samples), bool)
     return np.asarray(parts != lowest_label_per_unit(parts, samples))
@@ -444,7 +460,8 @@ def refuse_split_unit(
 ) -> None:
     """Raise an InputError if the rows of one unit, such as an id, lie in two parts, such as families.
 
-    ``units`` and ``parts`` are labels (rows,). ``unit`` and ``part`` name them in the message, and ``cure`` ends it.
+    ``units`` and ``parts`` are labels (rows,). ``unit`` and ``part`` name them in the message, and ``cure`` is the
+    advice at its end.
     """
     if cut := find_split_unit(units, parts):
         row, earlier = cut

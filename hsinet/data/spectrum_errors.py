@@ -59,6 +59,7 @@ def find_faulty_spectra(spectra: np.ndarray) -> dict[int, Fault]:
     if ordinary.sum() >= 4:
         faults |= _find_dead_stretches(spectra, probes, ordinary)
         ordinary[list(faults)] = False
+        # Spectra with large negative values, such as derivatives, are centred on zero.
         is_centred = np.median(low[ordinary]) < -0.5 * np.median(high[ordinary]) if ordinary.any() else True
         for row in _find_off_scale_rows(probes, ordinary, is_centred).tolist():
             band = int(np.nanargmax(np.abs(spectra[row])))
@@ -93,6 +94,7 @@ def find_spikes(spectra: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, in
     for start, block in _iter_blocks(spectra):
         far = (block < low) | (block > high)
         counts = far.sum(1)
+        # Only a spectrum with one to three far readings is searched for spikes.
         for row in np.flatnonzero((counts > 0) & (counts <= 3) & rows[start : start + len(block)]).tolist():
             steps = np.abs(np.diff(block[row] - typical))
             largest_other_step = steps[is_quiet[1:] & is_quiet[:-1] & ~far[row, 1:] & ~far[row, :-1]].max(
@@ -103,6 +105,7 @@ def find_spikes(spectra: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, in
                 size = max(
                     np.abs(block[row, adjacent_bands(band, len(typical))]).max(), np.abs(typical).mean() / 3
                 )
+                # The step must also be large compared with the readings themselves.
                 if jump > 10 * largest_other_step and jump > 0.75 * size:
                     yield start + row, band
 
@@ -144,6 +147,7 @@ def _find_dead_stretches(spectra: np.ndarray, probes: np.ndarray, rows: np.ndarr
         mean_step = np.nansum(steps * ~is_constant, 1, keepdims=True) / (~is_constant).sum(
             1, keepdims=True
         ).clip(1)
+        # A jump is over 5 times the row's mean step or over 40% of the typical reading, and over 10% of the mean level.
         is_jump = ~is_constant & (
             steps > np.minimum(5 * mean_step, 0.4 * np.maximum(typical[1:], typical[:-1]))
         )
@@ -168,6 +172,7 @@ def _longest_chance_run(flags: np.ndarray, cells: int) -> int:
     """
     padded = np.pad(flags, ((0, 0), (1, 1)))
     share = np.mean(flags & ~padded[:, :-2] & ~padded[:, 2:])
+    # The run length that has a probability of 1e-4 in the whole table, if the chance of a flag is doubled.
     return int(np.log(1e-4 / cells) / np.log(min(2 * share, 0.9))) if share else 0
 
 
@@ -185,9 +190,10 @@ def _window_sums(flags: np.ndarray, width: int) -> np.ndarray:
 def _find_off_scale_rows(probes: np.ndarray, rows: np.ndarray, is_centred: bool) -> np.ndarray:
     """Return the positions of the spectra whose level is far from the rest, as percentages are among fractions.
 
-    A spectrum's level is the third largest of its ``probes`` (rows, few bands), which spikes cannot raise. Water is
-    twenty times darker than a leaf, so a factor under 40 counts only for a few bright rows. ``rows`` masks the
-    spectra to compare. If they are centred on zero (``is_centred``), a low level is no fault.
+    A spectrum's level is the third largest of its ``probes`` (rows, few bands), so a spike does not raise it. True
+    levels can differ widely: water is twenty times darker than a leaf. So a level must differ by a factor of 40, or of
+    8 for up to three bright rows. ``rows`` masks the spectra to compare. If they are centred on zero (``is_centred``),
+    a low level is no fault.
     """
     sizes = np.nan_to_num(np.abs(probes))
     rank = max(probes.shape[1] - 3, probes.shape[1] // 2)
@@ -196,6 +202,7 @@ def _find_off_scale_rows(probes: np.ndarray, rows: np.ndarray, is_centred: bool)
     levels = np.sort(level[rows])
     is_off_scale = np.zeros(len(level), bool)
     middle = len(levels) // 2
+    # Examine each place where the sorted levels jump by a factor over 4.
     for first in np.flatnonzero(levels[1:] > 4 * levels[:-1]) + 1:
         if first > middle:
             are_few = len(levels) - first <= min(3, len(levels) / 20)
@@ -207,7 +214,10 @@ def _find_off_scale_rows(probes: np.ndarray, rows: np.ndarray, is_centred: bool)
 
 
 def _low_noise_bands(sample: np.ndarray) -> np.ndarray:
-    """Return a mask (bands,) that is false for bands that are mostly noise, such as water vapour bands outdoors."""
+    """Return a mask (bands,) that is false for bands that are mostly noise, such as water vapour bands outdoors.
+
+    A band is noisy if its second differences vary over ten times as much as those of the median band.
+    """
     bends = np.diff(sample, 2)
     roughness = np.median(np.abs(bends - np.median(bends, 0)), 0)
     return ~np.pad(roughness > 10 * np.median(roughness), 1, "edge")

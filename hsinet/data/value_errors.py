@@ -81,6 +81,7 @@ class _OutlierSearch:
     """The search for data errors in one trait. Unusual values are set aside, so that they cannot hide others."""
 
     def __init__(self, values: np.ndarray, evidence: "Evidence") -> None:
+        # A mostly negative trait is mirrored. In a trait with one sign, zeros are set aside and judged separately.
         nonzero = values[np.isfinite(values) & (values != 0)]
         is_negative = np.count_nonzero(nonzero < 0) > len(nonzero) / 2  # such as δ13C
         self.values = -values if is_negative else values
@@ -93,7 +94,10 @@ class _OutlierSearch:
             self.ordinary &= values != 0
 
     def search(self) -> None:
-        """Fill ``findings``, by comparing the values with their median, their relatives and their spectra in turn."""
+        """Fill ``findings``, by comparing the values with their median, their relatives and their spectra in turn.
+
+        ``findings`` gets a verdict for each value, from ordinary to wrong.
+        """
         if len(np.unique(self.values[self.ordinary])) < _MIN_VALUES:
             return
         while self._judge_beyond_gaps(np.median(self.values[self.ordinary])):
@@ -102,7 +106,7 @@ class _OutlierSearch:
             self._judge_zeros()
         self._search_residuals(self.evidence.predict_from_relatives)
         low, high = np.quantile(self.values[self.ordinary], [0.05, 0.95])
-        if high > 3 * low > 0:  # in a narrower trait every lost decimal point has been found
+        if high > 3 * low > 0:  # in a narrower trait, the steps above find every misplaced decimal point
             self._search_residuals(self.evidence.predict_from_spectra, by_spectrum=True)
 
     def _search_residuals(
@@ -111,10 +115,11 @@ class _OutlierSearch:
         """Search the residuals from ``predict`` for outliers, and judge the undecided values again.
 
         ``predict`` maps the ordinary values (samples,) to expected values. ``by_spectrum`` says that it uses the
-        spectra.
+        spectra. Undecided values are those that an earlier search set aside without finding them wrong. This updates
+        ``findings`` and ``ordinary``.
         """
         undecided = self.undecided & (self.findings <= Finding.UNUSUAL)
-        if undecided.sum() > 2 * _FEW:  # so many are needed to predict their own places
+        if undecided.sum() > 2 * _FEW:  # so many are kept in the fit, to give their own sites a mean
             self.ordinary |= undecided
         expected = predict(self.ordinary_values)
         if self.has_one_sign:
@@ -124,11 +129,15 @@ class _OutlierSearch:
 
     @property
     def ordinary_values(self) -> np.ndarray:
-        """The trait's values (samples,), with NaN in place of those that were set aside."""
+        """The trait's values (samples,), with NaN in place of those that were set aside as unusual."""
         return np.where(self.ordinary, self.values, np.nan)
 
     def _judge_beyond_gaps(self, expected: np.ndarray | float, by_spectrum: bool = False) -> bool:
-        """Judge and set aside the values whose residuals from ``expected`` lie beyond a gap. True if any do."""
+        """Find the values whose residuals from ``expected`` are separated from the rest by a gap, and judge them.
+
+        Their verdicts go into ``findings``, and they are removed from the mask ``ordinary``. Returns whether there were
+        any. ``by_spectrum`` says that ``expected`` was predicted from the spectra.
+        """
         expected = np.broadcast_to(expected, self.values.shape)
         found = False
         for side in (_UP, _DOWN):
@@ -153,6 +162,7 @@ class _OutlierSearch:
                 self.undecided |= rows & _fills_levels(rows, self.evidence.places, self.values)
                 continue
             self.undecided |= rows & (rows.sum() <= _FEW)
+            # The most extreme value is judged again alone, if it is far from the other outliers too.
             last = residuals == np.nanmax(residuals)
             nearer = self.values[rows & ~last]
             if len(nearer) and _is_far_beyond(self.values[last][0], nearer):
@@ -179,6 +189,7 @@ class _OutlierSearch:
             return None
         outer = np.flatnonzero(levels[1:] >= np.median(residuals[rows])) + 1
         p_values = {}
+        # Only the three widest gaps are tested.
         for first in outer[np.argsort(levels[outer - 1] - levels[outer])[:_FEW]]:
             edge = levels[first]
             beyond = len(levels) - first
@@ -190,7 +201,7 @@ class _OutlierSearch:
         return min(p_values, key=p_values.__getitem__, default=None)
 
     def _judge_zeros(self) -> None:
-        """Decide whether the trait's zeros are true values or stand for "missing", and record that in ``findings``.
+        """Decide whether the trait's zeros are true values or stand for "missing", and store that in ``findings``.
 
         Any number of zeros can be true: a toxin under the detection limit, or a stem without heartwood.
         """
@@ -253,19 +264,25 @@ class _Outliers:
             return self._mistake_odds > 0.1
         # Separate mistakes are rare, but a second mode is seldom small. Under a second mode, the relatives' p-value
         # has a beta distribution.
+        # The odds for mistakes are even if 2.5% of the values are outliers, and fall as that share grows.
         prior_odds = max((0.025 / share) ** 2, 0.04)
         odds_of_mode = max(self._relatives_p_value, 1e-300) ** (1 / count - 1) / count
         return bool(prior_odds * self._mistake_odds > odds_of_mode)
 
     def _p_threshold(self, by_spectrum: bool) -> float:
-        """Return the p-value under which a few outliers count as errors. It is higher if a known mistake fits them."""
+        """Return the p-value below which a few outliers are judged to be errors.
+
+        The threshold is higher if a misplaced decimal point or a wrong sign explains them. ``by_spectrum`` says that
+        they were found by their residuals from a calibration.
+        """
         has_wrong_sign = self.trait.has_one_sign and self.trait.values[self.rows].max() < 0
         is_explained = has_wrong_sign or self._mistake_odds > 0.01
         if by_spectrum:  # a poor calibration also makes large errors
             return P_STRICT if is_explained else 0.0
         if not is_explained:
             return P_STRICT
-        # A plot that failed can give any low value, and in a wide trait a decimal point explains any high one.
+        # The loose threshold is only for high values of a narrow trait (quartiles within a factor of 2, few zeros).
+        # A failed plot can give any low value, and in a wide trait a decimal point could explain any high value.
         is_narrow = np.subtract(*np.quantile(self._log_ratios, [0.75, 0.25])) < np.log(2)
         is_narrow &= np.mean(self.trait.values == 0) < 0.05
         return P_LOOSE if is_narrow and self.side == _UP else P_LOOSE / 10
@@ -287,6 +304,7 @@ class _Outliers:
         groups = self.trait.evidence.groups
         if groups is None or len(positions) > known.sum() / 6:
             return True
+        # A short run of rows is a batch only if its families also have values outside the run.
         return bool(np.isin(groups[known & ~self.rows], groups[self.rows]).any())
 
     def relatives_confirm(self) -> bool:
@@ -307,6 +325,7 @@ class _Outliers:
         """Whether the spectra predict the trait well, and yet predict ordinary values for these outliers."""
         others = self.trait.ordinary_values
         errors = self._spectral_predictions - others
+        # The spectra predict well if R² is at least 0.5. An ordinary prediction is under 1 SD towards the outliers.
         if not len(self._spectrum_scores) or np.nanvar(errors) > 0.5 * np.nanvar(others):
             return False
         return bool(self._spectrum_scores.mean() < 1)
@@ -342,7 +361,7 @@ class _Outliers:
         ratios = trait.values[self.rows] / self.expected[self.rows]
         logs = np.log(np.abs(ratios)) - usual.mean()
         decades = np.round(logs / _LOG_10)
-        if ((decades == 0) == (ratios > 0)).any() or not usual.std():  # each needs one correction
+        if ((decades == 0) == (ratios > 0)).any() or not usual.std():  # each must need exactly one correction
             return 0.0
         corrected = logs - decades * _LOG_10
         freedom = len(usual) - 1
@@ -371,7 +390,7 @@ class _Outliers:
         expected = self.expected[sample]
         count = self.rows.sum()
         scales = [(values - expected, 0.0)]  # the residuals, and the logarithm of the Jacobian
-        # A failed plot can give any value near zero, so logarithms can show no more than one lost decimal place.
+        # A failed plot can give any value near zero. So the log scale is not used for values under 1/30 of expected.
         if values.min() > 0 and expected.min() > 0 and (values / expected)[:count].max() > 1 / 30:
             scales.append((np.log(values / expected), -np.log(values[count:]).sum()))
         likelihoods = []
@@ -409,6 +428,7 @@ class _Outliers:
         share = counts.sum() / sizes.sum()
         # A large share makes many pairs whatever the families, so their count varies less than Poisson's.
         variance = all_pairs * related_share * (1 - share) ** 2
+        # Test the number of related pairs: by the normal distribution if many are expected, otherwise by Poisson's.
         if all_pairs * related_share > 20:
             p_values = [ndtr((all_pairs * related_share - pairs) / np.sqrt(variance))]
         else:
@@ -437,8 +457,9 @@ def _bin_densities() -> np.ndarray:
 def _gap_p_value(levels: np.ndarray, beyond: int = 1) -> float:
     """Return the p-value of the gap before the last of the sorted ``levels``, if the others are an exponential tail.
 
-    The gap is then exponential too, and its ratio to the tail's mean excess has an F distribution. A gap with more
-    values ``beyond`` it is expected to be narrower, which is partly allowed for.
+    The gap is then exponential too, and its ratio to the tail's mean excess has an F distribution. ``beyond`` is the
+    number of values past the gap. With more of them a narrower gap is expected, so the gap is multiplied by √beyond, up
+    to 3.
     """
     inside = levels[:-1]
     count = min(max(len(inside) // 2, 6), len(inside) - 1, _MAX_TAIL_VALUES)
@@ -452,7 +473,9 @@ def _gap_p_value(levels: np.ndarray, beyond: int = 1) -> float:
 def _fills_levels(rows: np.ndarray, levels: np.ndarray | None, values: np.ndarray) -> bool:
     """Whether the samples under the mask ``rows`` make up nearly whole ``levels``, such as whole sites or species.
 
-    Only samples with a finite value count. ``levels`` are codes (samples,), or None if there are no levels.
+    Only samples with a finite value count. ``levels`` are codes (samples,), or None if there are no levels. A level is
+    filled if it has over three samples and 80% of them are under the mask. At least 90% of the masked samples must be
+    in filled levels.
     """
     if levels is None:
         return False
@@ -474,7 +497,7 @@ def _is_missing_code(values: np.ndarray) -> np.ndarray:
     found = np.isin(values, find_missing_codes(values))
     others = np.unique(values[np.isfinite(values) & ~coded])
     for code in np.unique(values[coded & ~found]) if len(others) > 1 else ():
-        # A nearer code is one too, if the tail of the other values cannot reach it.
+        # A possible code that lies nearer to the other values is accepted too, if their tail cannot reach it.
         outwards = np.append(others if code > 0 else -others[::-1], abs(code))
         if abs(code) > 2 * outwards[-2] and _gap_p_value(outwards) < P_STRICT:
             found |= values == code
@@ -489,9 +512,10 @@ def _is_score(values: np.ndarray) -> bool:
 
 
 def _is_past_scale(marks: np.ndarray, value: float) -> bool:
-    """Whether ``marks`` are scores whose top score is common, and ``value`` is over five times that top score.
+    """Whether ``value`` is far above the top of a scoring scale, such as 55 among ``marks`` from 1 to 5.
 
-    Counts differ from scores in that few rows reach the highest count.
+    ``marks`` must look like scores, and at least five must have the top score. That excludes counts, in which the
+    highest value is rare. ``value`` must be over 10, and over five times the top score.
     """
     top = marks.max()
     return _is_score(marks) and np.sum(marks == top) >= 5 and value > max(5 * top, _TOP_SCORE)
@@ -522,7 +546,7 @@ class Evidence:
         return Evidence(groups, places, self.spectra, rows, materials)
 
     def mean_of_relatives(self, values: np.ndarray) -> np.ndarray:
-        """Return the mean residual of each sample's relatives from their place means, shape (samples,).
+        """Return the mean residual of each sample's relatives from their site or block means, shape (samples,).
 
         The result is NaN where no relative has a value.
         """
@@ -536,7 +560,7 @@ class Evidence:
         return sums / np.where(counts > 0, counts, np.nan)
 
     def predict_from_relatives(self, values: np.ndarray) -> np.ndarray:
-        """Predict each sample's value (samples,) from its place and its relatives; NaN if neither is known."""
+        """Predict each sample's value (samples,) from its site or block and its relatives; NaN if neither is known."""
         if self.groups is None and self.places is None:
             return np.full(len(values), np.nan)
         is_positive = np.nanmin(values) > 0
@@ -576,7 +600,7 @@ class Evidence:
         return bool(np.median(own) > _LEVERAGE_RATIO * np.quantile(leverage[ridge.fitted], 0.95))
 
     def _place_means(self, values: np.ndarray) -> np.ndarray:
-        """Return the mean value of each sample's site or block, or the overall mean where that has few values."""
+        """Return the mean value of each sample's site or block, or the overall mean if that place has few values."""
         known = np.isfinite(values)
         values = _winsorize(values)[known]
         if self.places is None:
@@ -630,6 +654,7 @@ class _Ridge:
 
     def leverage(self) -> np.ndarray:
         """Return the leverage (samples,): each spectrum's scaled squared Mahalanobis distance from the others."""
+        # A small ridge penalty keeps weak components from dominating. A fitted sample gets its leave-one-out value.
         leverage = self.scores**2 @ (1 / (self.variances + 0.01 * len(self.fitted)))
         leverage[self.fitted] /= 1 - leverage[self.fitted]
         return leverage

@@ -45,7 +45,7 @@ def read_saved_model(path: Path) -> SavedModel:
         raise InputError(
             f"{path} is not the checkpoint of one of hsinet's models, so it does not say which wavelengths and "
             "targets its weights are for. Train your module inside hsinet.models.OwnModule, or start a run from "
-            "these weights with model.init_from."
+            "these weights with model.init_from=FILE."
         )
     return checkpoint_to_saved_model(checkpoint, path)
 
@@ -68,7 +68,8 @@ def read_torch_file(file: Path) -> Mapping[str, Any]:
     ) as error:
         raise InputError(
             f"{file} is not a run folder, nor a checkpoint or a file of weights that holds only tensors and plain "
-            "values. hsinet never loads pickled code: if it is a whole module, save its state_dict() instead."
+            "values. hsinet never loads pickled code: if the file is a whole module, save its state_dict() instead, "
+            "with torch.save(module.state_dict(), 'weights.pt')."
         ) from error
     if not isinstance(content, Mapping):
         raise InputError(
@@ -133,11 +134,11 @@ def _saved_settings(arguments: Settings) -> Settings:
     model = {
         name: value for name, value in arguments.items() if name not in (*ONLY_FOR_TRAINING, "preprocess")
     }
-    if isinstance(arguments.get("loss"), str):  # the rank head names its loss, and needs it to be built
+    if isinstance(arguments.get("loss"), str):  # the model rank_head cannot be built without its loss's name
         model["loss"] = arguments["loss"]
     if model.get("module"):
         module = dict(model["module"], _partial_=True)
-        if CLASS in module:  # as a _target_, an architecture of hsinet's is stored by its kind
+        if CLASS in module:  # a _target_ that is hsinet's own class is stored by its short name (kind)
             module["_target_"] = module.pop(CLASS)
         model["module"] = MODEL_KINDS.stored(module)
     model["name"] = str(model.get(CLASS, model[KIND])).rpartition(".")[2]
@@ -148,10 +149,10 @@ def _saved_settings(arguments: Settings) -> Settings:
 
 
 def _infer_old_model(hyperparameters: Mapping[str, Any], file: Path) -> Settings:
-    """Work out the model's kind for a checkpoint of hsinet 0.2 or earlier, which does not name it.
+    """Work out the model's kind, such as ``pls``, for a checkpoint of hsinet 0.2 or earlier.
 
-    It is the model with the fewest constructor arguments that accepts all the ``hyperparameters``. The result holds
-    that kind and the hyperparameters.
+    Such a checkpoint does not name its model. The model is taken to be the one with the fewest constructor arguments
+    that accepts all the ``hyperparameters``. The result holds that kind and the hyperparameters.
     """
     argument_counts = {}
     for kind in MODEL_KINDS.classes:
@@ -167,7 +168,7 @@ def _infer_old_model(hyperparameters: Mapping[str, Any], file: Path) -> Settings
     if not argument_counts:
         raise InputError(
             f"{file} is from hsinet 0.2 or earlier, and does not name its model. Resume it in your Trainer, and "
-            "save it again."
+            "save it again with trainer.save_checkpoint('new.ckpt')."
         )
     return {KIND: min(argument_counts, key=argument_counts.__getitem__), **hyperparameters}
 

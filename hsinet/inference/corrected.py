@@ -95,6 +95,7 @@ class CorrectedModel(nn.Module):
         old_coefficients, old_intercept = linear
         coefficients = old_coefficients[:, self.outputs] * self.slope
         intercept = self._correct_outputs(old_intercept) + self.offset @ coefficients
+        # Each old band is a weighted sum of new bands, so its coefficient is divided among those by the weights.
         terms = (self.weights[..., None] * coefficients).flatten(0, 1)
         return group_sums(terms, self.sources.flatten(), len(self.task.bands)), intercept
 
@@ -106,7 +107,7 @@ class CorrectedModel(nn.Module):
         return corrected
 
     def _correct_outputs(self, outputs: Tensor) -> Tensor:
-        """Select this model's targets from the inner model's outputs, and apply the slope and the bias."""
+        """Select this model's targets from the wrapped model's outputs, and apply the slope and the bias."""
         return outputs[..., self.outputs] * self.slope.to(outputs.dtype) + self.bias.to(outputs.dtype)
 
 

@@ -50,6 +50,7 @@ class TrainedModel(nn.Module):
 
     @autograd_enabled()
     def __init__(self, models: Sequence[TorchModel | CorrectedModel], targets: Sequence[str]) -> None:
+        """Combine copies of the fitted ``models`` into one module."""
         super().__init__()
         self.parts = nn.ModuleList(map(_standalone_copy, models))
         tasks = [model.task for model in models]
@@ -113,10 +114,10 @@ def extract_features(model: TorchModel | CorrectedModel, spectra: Tensor) -> Ten
             for layer in module.modules():
                 if list(
                     layer.parameters(recurse=False)
-                ):  # each layer overwrites the entry, so the last one's stays
+                ):  # each layer overwrites the entry, so the last layer's input remains
                     layer.register_forward_pre_hook(lambda _, x, key=module: layer_inputs.update({key: x[0]}))
     elif network.iterative:
-        head = network.head
+        head = network.head  # the last layer
 
         def record_input(weights: Any, x: Tensor) -> Tensor:
             layer_inputs[head] = x.transpose(0, 1)
@@ -125,7 +126,8 @@ def extract_features(model: TorchModel | CorrectedModel, spectra: Tensor) -> Ten
         network.head = record_input
     else:
         raise InputError(
-            "Only a network has features, and this model is not one, or is a blend. Train with model=mlp."
+            "Only a network has features, and this model is not a network, or is a blend of several models. "
+            "Train with model=mlp."
         )
     batches = []
     for batch in spectra.split(256):
@@ -135,14 +137,17 @@ def extract_features(model: TorchModel | CorrectedModel, spectra: Tensor) -> Ten
 
 
 def _standalone_copy(model: TorchModel | CorrectedModel) -> TorchModel | CorrectedModel:
-    """Return a copy of a model in which each module of the user's holds its own parameters."""
+    """Return a copy of a model in which each ``nn.Module`` that the user wrote has its own parameters."""
     copy = deepcopy(model)
     _own_modules(copy)  # the first call moves the stacked weights into the modules
     return copy
 
 
 def _own_modules(part: Any) -> list[nn.Module]:
-    """Return the trained instances of the user's module inside a model. The list is empty for other models."""
+    """Return the trained instances of the user's module inside a model. The list is empty for other models.
+
+    The first call moves the trained weights into those instances.
+    """
     return unwrap_corrections(part)[0].own_modules()
 
 
@@ -159,7 +164,7 @@ def onnx_graph(module: nn.Module, example: Tensor) -> Any:
         torch.no_grad(),
         patch("torch.fx.config.do_not_emit_stack_traces", True, create=True),
     ):
-        # A user's module may call len(spectra) too, and torch has no public way to keep that count variable.
+        # len(spectra) would fix the graph's number of rows. A user's module may call it, so len itself is replaced.
         opaque = _OpaqueModule(patch("builtins.len", _symbolic_len)(lambda spectra: module(spectra)))
         program = torch.export.export(opaque, (example,), dynamic_shapes=rows, strict=False)
         exported: Any = torch.onnx.export(
@@ -176,7 +181,8 @@ def onnx_graph(module: nn.Module, example: Tensor) -> Any:
 class _OpaqueModule(nn.Module):
     """A wrapper that hides a model's tensors from the exporter, so that they keep their values in tracing.
 
-    Some models branch on their own tensors, such as on which views ``auto`` kept, or on which targets share a fit.
+    Some models branch on their own tensors, such as on which pretreatments ``auto`` kept, or on which targets share a
+    fit.
     """
 
     def __init__(self, predict: Callable[[Tensor], Tensor]) -> None:

@@ -72,8 +72,8 @@ class FineTuning:
     def highest_lr(self, task: Task) -> float:
         """Return the highest learning rate that ``lr=auto`` may choose for fine-tuning.
 
-        At the rate of a new network, a few rows would undo the saved weights. There is no limit if all layers but the
-        last are frozen.
+        At the learning rate of a new network, training on a few rows would destroy the saved weights. The limit is
+        lower if ``task`` has the saved network's targets. There is no limit if all layers but the last are frozen.
         """
         if self.freeze is True:
             return math.inf
@@ -88,7 +88,7 @@ class FineTuning:
         Args:
             model: The network to initialise.
             pack: The fits that are trained together, with their data.
-            inputs: (rows, width) the pack's spectra after the saved preprocessing.
+            inputs: (rows, width) the spectra after the saved preprocessing.
         """
         weights = model.named_weights()
         *layers, last = _weight_names_by_layer(model)
@@ -101,13 +101,13 @@ class FineTuning:
         if frozen_count > len(layers) or (self.freeze and not layers):
             raise InputError(
                 f"model.freeze={str(self.freeze).lower()} asks for too many layers. The last layer is always trained, "
-                f"and this network has {len(layers)} before it. Freeze fewer layers."
+                f"and this network has {len(layers)} before it. Freeze fewer layers, or none with model.freeze=false."
             )
         for name in chain(*layers[:frozen_count]):
             if name not in saved_weights:
                 raise InputError(
                     f"model.freeze would keep {_display_name(name)!r} at its random start, since {self.run} has no "
-                    "such weights. Freeze fewer layers."
+                    "such weights. Freeze fewer layers, or none with model.freeze=false."
                 )
             weights[name].requires_grad_(False)
         if isinstance(model.body, ModuleBody):
@@ -121,16 +121,20 @@ class FineTuning:
             self._correct_bias_and_slope(model, pack, self.saved.state)
 
     def _correct_bias_and_slope(self, model: NetworkModel, pack: Pack, state: Mapping[str, Tensor]) -> None:
-        """Set the model's ``target_mean`` and ``target_std`` so that its first predictions fit the new rows."""
+        """Set the model's ``target_mean`` and ``target_std`` so that its first predictions fit the new rows.
+
+        ``pack`` has the new data and each fit's training rows. ``state`` has the saved network's tensors.
+        """
         zeros = pack.y.new_zeros(len(pack.train), pack.y.shape[1])
         model.remember(target_mean=zeros, target_std=zeros + 1)  # so that predict gives standardised outputs
         mean, std = _fit_output_scaling(model.predict(pack.x), pack, state)
         model.remember(target_mean=mean, target_std=std)
 
     def inherit_ridge(self, model: NetworkModel, pack: Pack) -> None:
-        """Copy the ridge regression that the saved network was blended with, and correct its bias and slope.
+        """Give ``model`` the ridge regression whose predictions were averaged with the saved network's.
 
-        Nothing is copied if the saved model has no such regression, or has other targets.
+        Its bias and slope are corrected on the training rows of each fit in ``pack``. Nothing is copied if the saved
+        model has no such regression, or has other targets.
         """
         state = self.saved.state
         if not (
@@ -158,7 +162,7 @@ def _fit_output_scaling(outputs: Tensor, pack: Pack, state: Mapping[str, Tensor]
 
     Args:
         outputs: (members, rows, targets) the saved model's standardised outputs.
-        pack: The new trait values, and each member's training rows.
+        pack: The new trait values, and the training rows of each member (one of the fits that run together).
         state: The saved model's tensors.
 
     Returns:
@@ -188,7 +192,7 @@ def _fit_output_scaling(outputs: Tensor, pack: Pack, state: Mapping[str, Tensor]
 
 
 def _warm_up_batch_norms(model: NetworkModel, pack: Pack, inputs: Tensor) -> None:
-    """Update the running statistics of the batch norms in a user's module from each member's training rows.
+    """Update the running statistics of the batch norms in a user's module from each fit's training rows.
 
     Training would change them too, so they must be up to date before the bias and the slope are corrected. No weight
     changes. ``inputs`` (rows, width) are the preprocessed spectra.
@@ -261,10 +265,11 @@ class SavedNetwork:
 
     @classmethod
     def from_saved_model(cls, saved: SavedModel, run: Path, task: Task) -> "SavedNetwork":
-        """Choose the network of a saved run that a new ``task`` starts from.
+        """Choose the network of a saved run from which to fine-tune for a new ``task`` (bands and targets).
 
-        A run has one network per task. Of those whose tissues the new task has, the one that shares most targets with
-        it is chosen. ``run`` is the run's path, for messages.
+        A run may have several networks, for different targets. Only those whose tissues the new task has can be used,
+        and the one with most targets in common is chosen. If there is none, InputError is raised. ``run`` is the run's
+        path, for messages.
         """
         parts = saved.description["parts"] if saved.description["kind"] == "predictor" else []
         is_network = saved.arrays_with_prefix("0/model/weights.") or saved.arrays_with_prefix(
@@ -288,14 +293,14 @@ class SavedNetwork:
         if not usable:
             raise InputError(
                 f"The network in {run} takes {_describe_tissues(tasks[0].bands)}, and {first_few(task.targets)} is "
-                f"predicted from {_describe_tissues(task.bands)}. Start from a run on these tissues."
+                f"predicted from {_describe_tissues(task.bands)}. Set model.init_from to a run on the new tissues."
             )
         index = max(usable, key=lambda index: len(set(tasks[index].targets) & set(task.targets)))
         record = TrainingRecord.from_arrays(saved.arrays_with_prefix(f"{index}/record/"))
         if record is None:
             raise InputError(
-                f"{run} was saved by hsinet 0.1, which kept no record of the rows that it trained on. So they "
-                "could not be kept out of this run's scores. Train it again, and start from that run."
+                f"{run} was saved by hsinet 0.1, which kept no record of the rows that it trained on. So those rows "
+                "could not be kept out of this run's scores. Train that model again, and start from the new run."
             )
         old = tasks[index]
         arrays = saved.arrays_with_prefix(f"{index}/model/")
@@ -320,7 +325,9 @@ class SavedNetwork:
     def initial_weights(self, model: NetworkModel, pack: Pack, last: list[str]) -> dict[str, Tensor]:
         """Return the saved weights (networks, ...) that ``model`` starts from, by name.
 
-        ``last`` names the weights of the last layer. They are included only if the model has the saved targets.
+        ``last`` names the weights of the last layer. They are included only if the model has the saved targets. Raises
+        InputError if another layer has no saved weights, or if the saved network was trained on rows that a fit in
+        ``pack`` holds out.
         """
         self.check_samples(pack.samples, ~np.all([member.train for member in pack.members], 0))
         weights = model.named_weights()
@@ -329,20 +336,20 @@ class SavedNetwork:
         if missing:
             raise InputError(
                 f"The network in {self.run} has no weights like this one's {_display_name(missing[0])!r}. "
-                "Give this run the same model and settings, which its config.yaml lists."
+                "Use the same model and settings as the saved run. Its config.yaml lists them."
             )
         keeps_last_layer = self.has_same_outputs(model.task) and matching.keys() >= set(last)
         return {name: saved for name, saved in matching.items() if keeps_last_layer or name not in last}
 
     def has_same_outputs(self, task: Task) -> bool:
-        """Return whether ``task`` has this network's targets and classes."""
+        """Return whether the new ``task`` predicts the same targets and classes as this saved network."""
         same_targets = list(map(header_key, self.task.targets)) == list(map(header_key, task.targets))
         return same_targets and self.task.classes == task.classes
 
     def extend_record(self, record: TrainingRecord, used: Bands) -> TrainingRecord:
-        """Add this network's training rows to the ``record`` of a model that was fine-tuned from it.
+        """Return a fine-tuned model's ``record`` of its training rows, with this saved network's rows added.
 
-        ``used`` are the bands that the fine-tuned model uses.
+        The record serves to recognise those rows later. ``used`` are the bands that the fine-tuned model uses.
         """
         return record.merge_with_earlier(self.record, used, self.task.bands[self.input_check.used])
 
@@ -356,7 +363,7 @@ class SavedNetwork:
         known = samples.known
         x = regrid.transform(torch.tensor(samples.x[known]), {}).numpy()
         if not self.input_check.is_in_unit(x):
-            self.input_check.conversion(x, "this table", None)
+            self.input_check.conversion(x, "this table", None)  # raises InputError for another unit
         if not held_out.any():
             return
         seen = np.zeros(len(known), bool)
@@ -375,7 +382,8 @@ class SavedNetwork:
         if (seen & held_out).any():
             raise InputError(
                 f"{self.run} was trained on {what}, which this run holds out, so the scores would be too good. "
-                "Leave them out of either run with --where, or hold out only others with --test. "
+                "Leave them out of either run with --where, as in --where site=A, or hold out only other rows with "
+                "--test, as in --test site=B. "
                 "If different groups only have the same names, rename them."
             )
 
@@ -387,7 +395,8 @@ class SavedNetwork:
         if np.mean((first <= nm) & (nm <= last)) < _MIN_COVERED_SHARE:
             raise InputError(
                 f"The network in {self.run} reads {nm.min():g} to {nm.max():g} nm. This table, from {first.min():g} "
-                f"to {last.max():g} nm, covers less than half of that. Start from a run on this range."
+                f"to {last.max():g} nm, covers less than half of that range. Set model.init_from to a run that was "
+                "trained on this table's range."
             )
 
 
@@ -447,7 +456,7 @@ class WeightsFile:
         if not matching:
             raise InputError(
                 f"{self.file} has {first_few(self.state, 3)}, and none of this model's weights, such as "
-                f"{first_few(map(_display_name, weights), 3)}. Give the model that they were saved from."
+                f"{first_few(map(_display_name, weights), 3)}. Use the model that the file was saved from."
             )
         if not matching.keys() >= {name for name in last if f"weights.{name}" in state}:
             matching = {name: saved for name, saved in matching.items() if name not in last}
@@ -465,12 +474,15 @@ class WeightsFile:
         return False
 
     def extend_record(self, record: TrainingRecord, used: Bands) -> TrainingRecord:
-        """Return ``record`` unchanged, because a file of weights has no record of its training rows."""
+        """Return the ``record`` of training rows unchanged, because a file of weights does not list its own rows."""
         return record
 
 
 def read_starting_point(path: Path, task: Task) -> SavedNetwork | WeightsFile:
-    """Read the starting point for fine-tuning on ``task`` from a run folder, a checkpoint or a file of weights."""
+    """Read the network to fine-tune from a run folder, a checkpoint or a file of weights.
+
+    ``task`` has the new bands and targets, which decide between the networks of a run that has several.
+    """
     if path.name == "weights.safetensors" and path.with_name("model.json").is_file():
         path = path.parent
     if not path.is_file():
@@ -526,7 +538,7 @@ def _prefix_splits(name: str) -> list[tuple[str, str]]:
 def _matching_weights(weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the tensors of a saved ``state`` that have the name and the shape of one of a model's ``weights``.
 
-    The first axis counts the networks, and may differ.
+    The first axis has one entry for each network, and its length may differ.
     """
     saved = {name: state[f"weights.{name}"] for name in weights if f"weights.{name}" in state}
     return {name: tensor for name, tensor in saved.items() if tensor.shape[1:] == weights[name].shape[1:]}
@@ -544,8 +556,9 @@ def _display_name(name: str) -> str:
     return name.removeprefix(STATE_PREFIX).replace(":", ".")
 
 
-@cache  # the file is read again for each pack of fits
+@cache  # the file is read again for each set of fits that are trained together
 def _warn_once(note: str) -> None:
+    """Log a warning, unless the same text was logged before."""
     log.warning(note)
 
 

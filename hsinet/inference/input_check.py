@@ -123,7 +123,7 @@ class BandMatching:
         return slice(self.rows[0], self.rows[-1] + 1) if (np.diff(self.rows) == 1).all() else self.rows
 
     def apply(self, x: np.ndarray) -> np.ndarray:
-        """Map spectra (rows, given bands) to (rows, wanted bands). For adjacent bands, the result is a view."""
+        """Map spectra (rows, given bands) to (rows, wanted bands). The result may share the memory of ``x``."""
         if self.selection is not None:
             return x[:, self.selection]
         if self.interpolates:
@@ -187,6 +187,7 @@ def interpolate_bands(given: np.ndarray, wanted: np.ndarray, source: str) -> Ban
     steps = np.pad(np.diff(given), 2, mode="edge") if len(given) > 3 else np.zeros(len(given) + 3)
     local_step = np.median([steps[nearest + shift] for shift in range(4)], axis=0)
     beyond = (wanted < given[0]) | (wanted > given[-1])
+    # The limits are half a step outside the range and one step inside it, plus 1% of a step.
     missed = ~same & (distance > np.where(beyond, 0.51, 1.01) * local_step)
     if missed.any():
         start = int(missed.argmax())
@@ -223,7 +224,10 @@ class InputCheck:
 
     @classmethod
     def fit(cls, bands: Bands, used: np.ndarray, x: np.ndarray, groups: np.ndarray) -> "InputCheck":
-        """Fit the check to the training spectra ``x`` (rows, bands), whose group codes are ``groups`` (rows,)."""
+        """Learn from the training spectra ``x`` (rows, bands) what new spectra should look like.
+
+        ``used`` are the positions of the bands that the model uses, and ``groups`` (rows,) are group codes.
+        """
         return cls(bands, used, Domain.fit(x if len(used) == len(bands) else x[:, used], groups))
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -249,7 +253,7 @@ class InputCheck:
             if len(given) != len(self.bands):
                 raise InputError(
                     f"The model knows its {len(self.bands):,} bands only by number, and {source} has {len(given):,}. "
-                    "Give spectra with the bands that it learnt from."
+                    "Give spectra with the same bands as the training spectra."
                 )
             given = self.bands
         to_used = match_bands(given, self.bands[self.used], source)
@@ -310,7 +314,7 @@ class InputCheck:
         return table, x, rows
 
     def is_in_unit(self, x: np.ndarray) -> bool:
-        """Return whether matched spectra (rows, bands) are clearly in the unit of the training spectra.
+        """Return whether spectra (rows, model's bands) are clearly in the unit of the training spectra.
 
         That is so if their scale is plausible, and most of them lie inside the applicability domain.
         """
@@ -326,7 +330,7 @@ class InputCheck:
         """Return the conversion of new spectra to the training spectra's unit, or None if they need none.
 
         Args:
-            x: (rows, bands) matched spectra that failed :meth:`is_in_unit`.
+            x: (rows, model's bands) spectra that failed :meth:`is_in_unit`.
             source: The spectra's name in a message.
             quantity: What their source says that they measure, such as ``"reflectance"``. It is empty if the source
                 does not say, and None if the caller cannot convert spectra.
@@ -383,6 +387,7 @@ class InputCheck:
             misfits = _typical_value(converted - mean)
             best = int(np.argmin(misfits))
             is_near = misfits[best] < min(0.4 * _typical_value(mean), _typical_value(spectrum - mean) / 3)
+            # Bands with a far larger misfit than the others are left out of the correlation.
             is_quiet_band = np.abs(converted[best] - mean) <= 3 * misfits[best]
             is_correlated = (
                 is_quiet_band.sum() < 3
@@ -391,7 +396,7 @@ class InputCheck:
         return conversions[best] if is_near and is_correlated else None
 
     def _subsample(self, x: np.ndarray) -> np.ndarray:
-        """Return at most 64 evenly spaced rows of matched spectra, in the bands that the model uses."""
+        """Return at most 64 evenly spaced rows of spectra (rows, model's bands), in the bands that the model uses."""
         return x[:: math.ceil(len(x) / 64), self.used]
 
     def _scale_ratio(self, sample: np.ndarray) -> float:
@@ -414,25 +419,30 @@ class InputCheck:
         return spectra
 
     def distance(self, x: np.ndarray) -> np.ndarray:
-        """Return the distance (rows,) of matched spectra from the training spectra. Above 1 is outside."""
+        """Return how far (rows,) spectra (rows, model's bands) are from the training spectra.
+
+        A distance above 1 is outside the applicability domain.
+        """
         return self.domain.distance(x if len(self.used) == len(self.bands) else x[:, self.used])
 
     def outside(self, x: np.ndarray) -> np.ndarray:
-        """Return a mask (rows,) of the matched spectra that lie outside the applicability domain."""
+        """Return a mask (rows,) of the spectra (rows, model's bands) that lie outside the applicability domain."""
         return self.distance(x) > 1
 
 
 def rows_with_impossible_readings(table: Table, rows: np.ndarray, matching: BandMatching) -> np.ndarray:
-    """Return those of ``rows`` that have an impossible reflectance in a band that the model reads, and note them.
+    """Return those of ``rows`` that have an impossible reflectance in a band that the model reads.
 
     This happens outdoors, where no light arrives in the water bands and the instrument divides noise by noise. Only
-    tables that state their quantity are checked. If every row of the table is affected, it is refused.
+    tables that state that they hold reflectance or transmittance are checked. The rows are listed in a note. If every
+    row of the table is affected, InputError is raised instead.
     """
     if not len(rows) or _stated_quantity(table) not in _LIGHT_QUANTITIES:
         return rows[:0]
     read = matching.bands_read
     spectra = table.spectra[np.ix_(rows, read)]
     full_scale = 100 if np.median(_typical_value(spectra)) > _MAX_FRACTION else 1
+    # A reflectance over 200% or under −50% is impossible.
     impossible = (spectra > 2 * full_scale) | (spectra < -0.5 * full_scale)
     # Where most bands are impossible, the unit is wrong, and the row is only marked as outside.
     noisy = impossible.any(1) & (impossible.mean(1) < 0.5)
@@ -487,7 +497,7 @@ def _unit_advice(conversion: Conversion | None, quantity: str | None) -> str:
         if quantity not in (*_LIGHT_QUANTITIES, "absorbance"):
             advice += (
                 " Scans are converted for you once they are reflectance: give their white reference or, for a "
-                "calibrated cube, the stored value of reflectance 1, such as scale=1 or scale=100."
+                "calibrated cube, the stored value that means 100% reflectance, such as scale=1 or scale=100."
             )
         return advice
     if conversion and quantity is not None:

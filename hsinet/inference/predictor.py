@@ -43,7 +43,10 @@ _EXTREME_DISTANCE = 100  # only spectra this far outside the domain are searched
 
 @dataclass(frozen=True, eq=False)
 class TaskModel:
-    """The fitted model of one task, with its input check, its prediction intervals and its record of training rows."""
+    """The fitted model for one task: a set of numeric targets, or one target with classes.
+
+    It comes with its check of new spectra, its prediction intervals, and what is needed to recognise its training rows.
+    """
 
     settings: Mapping[str, Any]  # its "model" and "preprocess" configs
     model: "TorchModel | CorrectedModel"
@@ -57,6 +60,7 @@ class TaskModel:
 
     def outputs(self, x: np.ndarray) -> np.ndarray:
         """Predict (rows, outputs) from any number of spectra in the model's bands and unit, with bounded memory."""
+        # For many rows, a linear model is applied as one matrix product.
         has_many_rows = len(x) > 20 * x.shape[1]
         linear = self.model.linear() if has_many_rows and self.model.device.type == "cpu" else None
         if linear:
@@ -75,6 +79,7 @@ class TaskModel:
         matching = check.matching(given, source)
         used = check.bands[check.used]
         bands_read = len(matching.bands_read)
+        # The resolution is tested only if the given bands are over 10% fewer than the model's.
         if bands_read >= 0.9 * len(used) or not len(check.domain.variances):
             return matching
         # Resample typical training spectra to the coarse bands and back, and see how far their predictions move.
@@ -101,8 +106,8 @@ class TaskModel:
     def _typical_error(self, predictions: np.ndarray) -> np.ndarray | float:
         """Return each output's typical prediction error: the half-width of its 68% interval.
 
-        A checkpoint has no intervals, so it gets a share of the SD of ``predictions`` (rows, outputs). Class
-        probabilities get a fixed value.
+        A model from a checkpoint has no intervals, so its error is taken as a quarter of the SD of ``predictions``
+        (rows, outputs). Class probabilities get a fixed value.
         """
         if self.model.task.classes:
             return _ASSUMED_ERROR
@@ -218,8 +223,8 @@ class Predictor:
             table: Spectra, as a file or a DataFrame. Their bands are matched to the model's by wavelength.
 
         Returns:
-            A row for each row of ``table``, indexed by id. The features of an ensemble's networks, and of several
-                tasks, are concatenated. A row without a spectrum gets NaN.
+            A row for each row of ``table``, indexed by id. The features of an ensemble's networks, and of the
+                networks for different targets, are concatenated. A row without a spectrum gets NaN.
         """
         from hsinet.inference.exporting import extract_features
 
@@ -311,7 +316,7 @@ class PixelModel:
 
     @property
     def names(self) -> list[str]:
-        """The layers' names: each numeric target's name, and ``p_CLASS`` for each class."""
+        """The names of the map's layers: each numeric target's name, and ``p_CLASS`` for each class."""
         names: list[str] = []
         for part in self.parts:
             task = part.model.task
@@ -320,7 +325,7 @@ class PixelModel:
 
     @cached_property
     def linear(self) -> list[tuple[np.ndarray, np.ndarray]] | None:
-        """Each task's coefficients (used bands, outputs) and intercepts. None if any layer is nonlinear."""
+        """The coefficients (used bands, outputs) and intercepts of each fitted model, or None if any is nonlinear."""
         if self.conversion and not self.conversion.is_linear:
             return None
         by_task = []
@@ -333,7 +338,7 @@ class PixelModel:
         return by_task
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        """Predict (pixels, layers) from pixels (pixels, cube's bands) that are already in the model's unit."""
+        """Predict (pixels, map layers) from pixels (pixels, cube's bands) that are already in the model's unit."""
         pairs = zip(self.parts, self.matchings, strict=True)
         return np.hstack([part(matching.apply(pixels)) for part, matching in pairs])
 
@@ -350,9 +355,10 @@ def _row_ids(table: Table) -> np.ndarray:
 
 
 def _predict_task(part: TaskModel, table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """Return one task's outputs (rows, outputs) and the distances from its training spectra (rows,) for a table.
+    """Apply one fitted model to a table, and return its outputs and each row's distance from the training spectra.
 
-    A row that lacks the task's spectrum gets NaN in both. A row with impossible readings gets NaN outputs.
+    The shapes are (rows, outputs) and (rows,). A row that lacks the needed spectrum gets NaN in both. A row with
+    impossible readings gets NaN outputs. Both cases add a note to the table.
     """
     matching = part.matching(table.bands, table.source)
     x, rows = part.input_check.prepare_spectra(table, matching)

@@ -73,7 +73,7 @@ def serialise_model(
 
     Args:
         spec: The model's :class:`ModelSpec`, or a config with its ``model`` and ``preprocess`` settings.
-        model: The fitted model, with one member.
+        model: The fitted model, with a single fit (not one for each fold).
         spectra: (rows, bands). A model with a user's code stores these and its predictions for them, so that a later
             change in the code is noticed. They should be simulated, not real data. By default they are sine curves
             around 0.5.
@@ -141,6 +141,7 @@ def _self_check_arrays(model: TorchModel, spectra: np.ndarray) -> dict[str, np.n
     """Return the arrays that detect a change in a user's code: spectra, predictions, and a tolerance per output."""
     answers = _seeded_predictions(model, spectra, seed=0)
     finite = np.nan_to_num(answers, posinf=0, neginf=0)
+    # The tolerance is relative to 1 for probabilities, and otherwise to the predictions' SD plus 1% of their size.
     scale = np.ones(finite.shape[1]) if model.task.classes else finite.std(0) + 0.01 * np.abs(finite).max(0)
     # Some code draws random numbers even when it predicts, so the tolerance includes the change between two seeds.
     random_variation = np.nan_to_num(np.abs(_seeded_predictions(model, spectra, seed=1) - answers)).max(0)

@@ -90,7 +90,10 @@ class ModelSpec:
 
     @autograd_enabled()
     def build(self, task: Task, state: Mapping[str, Tensor] | None = None) -> TorchModel:
-        """Build the torch model for ``task``. With a ``state`` of saved tensors it is fitted; otherwise it is not."""
+        """Build the torch model for ``task`` (its bands and targets).
+
+        With a ``state`` of saved tensors, the result is a fitted model. Without one, it is ready to be fitted.
+        """
         unused = ("name", *(() if state is None else _FINE_TUNING_SETTINGS))
         settings = {key: value for key, value in self.model.items() if key not in unused}
         for key in self._custom_training_settings():
@@ -122,10 +125,10 @@ def torch_target(target: str) -> str:
 
 
 def bind_model(model: TorchModel, task: Task, state: Mapping[str, Tensor]) -> None:
-    """Set a model up for ``task``, before it is fitted or its saved ``state`` is restored.
+    """Set a model up for ``task`` (bands and targets), before it is fitted or its saved ``state`` is restored.
 
-    A network with ``init_from`` first takes over the preprocessing of the run that it starts from. A model that was
-    saved after fine-tuning gets that preprocessing back from ``state``.
+    The model is changed in place. A network with ``init_from`` first takes over the preprocessing of the run that it
+    starts from. A model that was saved after fine-tuning gets that preprocessing back from ``state``.
     """
     if model.iterative and getattr(model, "init_from", None) is not None:
         from hsinet.inference.fine_tuning import FineTuning  # predicting does not need it

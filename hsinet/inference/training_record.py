@@ -53,10 +53,10 @@ class TrainingRecord:
     def from_samples(
         cls, samples: Samples, used: np.ndarray, ids: np.ndarray | None, held: "HeldOut | None"
     ) -> "TrainingRecord":
-        """Make the record of a task's training rows.
+        """Summarise a model's training rows as hashes and random projections, by which they can be recognised later.
 
         Args:
-            samples: The task's data. Only rows with a target value are recorded.
+            samples: The training data. Only rows with a target value are recorded.
             used: The positions of the bands that the model uses.
             ids: (rows,) the sample names, if there are any.
             held: The held-out predictions, from which a classifier's accuracy is taken.
@@ -76,13 +76,16 @@ class TrainingRecord:
 
     @classmethod
     def from_assays(cls, assays: np.ndarray) -> "TrainingRecord":
-        """Make a partial record from digests of lab values alone, for a model that was saved without a record."""
+        """Make a record of training rows that has only ``assays``: hashes of each sample's id with its lab value.
+
+        It is for a model that was saved without any record of its training spectra.
+        """
         return cls(np.empty((0, _SKETCH_SIZE)), assays, np.array([np.nan, 0]), is_partial=True)
 
     def merge_with_earlier(
         self, earlier: "TrainingRecord", used: Bands, earlier_used: Bands
     ) -> "TrainingRecord":
-        """Merge this record with the record of the ``earlier`` model that this one was made from.
+        """Merge this record of training rows with that of the ``earlier`` model, from which this model was made.
 
         ``used`` are the bands that this model uses, and ``earlier_used`` those that the earlier model uses.
         """
@@ -102,7 +105,7 @@ class TrainingRecord:
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Return the arrays that a saved model stores for this record."""
+        """Return the arrays that a saved model stores for this record of its training rows."""
         arrays = {name: getattr(self, name) for name in ("sketches", "assays", "accuracy", "groups")}
         for number, (bands, sketches) in enumerate(self.other_bands):
             described = json.dumps(bands_to_json(bands)).encode()
@@ -112,7 +115,10 @@ class TrainingRecord:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "TrainingRecord | None":
-        """Rebuild a record from its saved arrays. Returns None if there are none; raises ValueError if damaged."""
+        """Rebuild the record of a model's training rows from its saved arrays.
+
+        Returns None if there are no arrays. Raises ValueError if they are damaged.
+        """
         if not arrays:
             return None
         rest = dict(arrays)
@@ -133,7 +139,7 @@ class TrainingRecord:
         return _matches_sketches(x, self.sketches)
 
     def contains_earlier_spectra(self, spectra: np.ndarray, bands: Bands) -> np.ndarray:
-        """Return a mask (rows,) of the spectra that the model was trained on before it got its present bands.
+        """Return a mask (rows,) of the spectra that the model was trained on before a transfer or fine-tuning.
 
         ``spectra`` (rows, bands) are in any ``bands``, and are resampled to the earlier ones.
         """
@@ -146,7 +152,10 @@ class TrainingRecord:
 
 
 def _matches_sketches(x: np.ndarray, sketches: np.ndarray) -> np.ndarray:
-    """Return a mask (rows,) of the spectra ``x`` (rows, bands) whose sketch is in ``sketches``, up to rounding."""
+    """Return a mask (rows,) of the spectra ``x`` (rows, bands) that equal a training spectrum, up to rounding.
+
+    The training spectra are known only by their ``sketches`` (spectra, 8), which are their random projections.
+    """
     from scipy.spatial import KDTree
 
     known = np.unique(sketches, axis=0)
@@ -167,7 +176,7 @@ def sketch_spectra(x: np.ndarray) -> np.ndarray:
 
 
 def _unique_assay_digests(target: str, ids: np.ndarray | None, values: np.ndarray) -> np.ndarray:
-    """Return one digest for each distinct pair of id and lab value, however many scans a sample has."""
+    """Return one hash for each distinct pair of id and lab value, however many scans a sample has."""
     if ids is not None:
         first = ~pd.DataFrame({"id": pd.factorize(ids)[0], "value": values}).duplicated().to_numpy()
         ids = ids[first]

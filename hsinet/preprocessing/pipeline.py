@@ -129,7 +129,7 @@ class Preprocess(nn.Module):
 
     @property
     def per_member(self) -> bool:
-        """Whether a step of :meth:`transform` learns, and so gives each member spectra of its own."""
+        """Whether a step learns from the training rows, as MSC does, so that each fit (member) has its own spectra."""
         return any(type(step).fit is not Step.fit for step in self.steps)
 
     @property
@@ -163,9 +163,10 @@ class Preprocess(nn.Module):
             self.projections = [PrincipalComponents(self.width, whitened)]
 
     def fit_transform(self, x: Tensor, train: Tensor) -> Tensor:
-        """Fit ``steps`` to each member's rows of raw spectra ``x``, and return the treated spectra.
+        """Fit ``steps`` to raw spectra ``x``, store what they learn as buffers, and return the treated spectra.
 
-        ``train`` (members, rows) marks each member's training rows. The result is that of :meth:`transform`.
+        ``train`` (members, rows) marks the training rows of each member (one of the fits that run together). The result
+        is that of :meth:`transform`.
         """
         x = x[None]
         for step in self.steps:
@@ -174,6 +175,8 @@ class Preprocess(nn.Module):
 
     def fit(self, x: Tensor, train: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Fit all steps, the standardising and the projections to the rows that ``train`` (members, rows) marks.
+
+        A member is one of the fits that run together. What the steps learn is stored as buffers.
 
         Returns:
             ``values``, ``mean`` and ``gain``, where the network's input for ``x`` is ``(values - mean) * gain``.
@@ -187,15 +190,18 @@ class Preprocess(nn.Module):
         return scores, torch.zeros_like(scores[:, 0]), torch.ones_like(scores[:, 0])
 
     def transform(self, x: Tensor) -> Tensor:
-        """Apply ``steps`` to raw spectra (rows, bands). Return (1, rows, bands), or one per member if a step learns."""
+        """Apply ``steps`` to raw spectra (rows, bands).
+
+        The result is (1, rows, bands), or (fits, rows, bands) if a step learns from each fit's training rows.
+        """
         return self._apply_steps(self.steps, x[None])
 
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        """Convert raw spectra (rows, bands) to a network's input (members, rows, width)."""
+        """Convert raw spectra (rows, bands) to a network's input (fits, rows, width)."""
         return self.network_inputs(self.transform(x), dtype)
 
     def network_inputs(self, treated: Tensor, dtype: torch.dtype) -> Tensor:
-        """Standardise and project the output of :meth:`transform`, to a network's input (members, rows, width)."""
+        """Standardise and project the output of :meth:`transform`, to a network's input (fits, rows, width)."""
         return self._apply_steps([self.standardise, *self.projections], treated.to(dtype))
 
     def ridge_views(self, x: Tensor, treated: Tensor) -> list[Tensor]:
@@ -210,21 +216,22 @@ class Preprocess(nn.Module):
         return [measured, *treated.chunk(2, -1)]
 
     def for_member(self, x: Tensor, member: int) -> Tensor:
-        """Convert raw spectra (rows, bands) to the network's input (rows, width) for one member."""
+        """Convert raw spectra (rows, bands) to the network's input (rows, width) for the fit number ``member``."""
         steps = [*self.steps, self.standardise, *self.projections]
         return self._apply_steps(steps, x[None], slice(member, member + 1))[0]
 
     def _apply_steps(self, steps: list[Step], x: Tensor, members: slice = slice(None)) -> Tensor:
-        """Apply fitted steps in order, with the buffers of the chosen ``members``."""
+        """Apply fitted steps in order, with what they learnt for the fits that ``members`` selects."""
         learnt = {name: tensor[members] for name, tensor in self.named_buffers()}
         for step in steps:
             x = step.transform(x, learnt)
         return x
 
     def _fit_projections(self, treated: Tensor, scaling: Learnt, train: Tensor) -> Tensor:
-        """Fit the projections, and return each member's float32 output (members, rows, width).
+        """Fit the principal component steps, store them as buffers, and return their float32 output.
 
-        Members are fitted one at a time, to save memory. Members with the same training rows share one fit.
+        The output is (members, rows, width), where a member is one training set in ``train``. Members are fitted one at
+        a time, to save memory. Members with the same training rows share one fit.
         """
         set_of_member = train.unique(dim=0, return_inverse=True)[1].tolist()
         outputs = {}
@@ -308,6 +315,7 @@ class Inherited(Preprocess):
 
     @property
     def inherits_whitened_spectra(self) -> bool:
+        """Whether the saved network was trained on spectra that were rebuilt from whitened principal components."""
         return "axis_gains" in self.learnt
 
     def bind(self, bands: Bands, *args: Any, **options: Any) -> None:
@@ -321,7 +329,10 @@ class Inherited(Preprocess):
         self.bands = bands[self.columns]
 
     def fit(self, x: Tensor, train: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Give each member the saved buffers. Return the network's inputs, with a mean of 0 and a gain of 1."""
+        """Store a copy of the saved buffers for each fit in ``train``, and learn nothing.
+
+        Returns the network's inputs, and a mean of 0 and a gain of 1, because the inputs need no more scaling.
+        """
         self._store_buffers({name: tensor.to(x.device) for name, tensor in self.learnt.items()})
         values = self.forward(x)
         self._store_buffers({name: torch.cat([tensor] * len(train)) for name, tensor in self.named_buffers()})

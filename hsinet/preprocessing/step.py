@@ -46,15 +46,18 @@ class Step:
     linear = False
 
     def bind(self, layout: Layout) -> Layout:
-        """Store or refuse the input's layout, and return the output's layout. Called before fitting or loading."""
+        """Store the input's layout (its bands and their runs without gaps), and return the output's layout.
+
+        It is called before fitting or loading. A subclass may refuse a layout.
+        """
         self.layout = layout
         return layout
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
-        """Learn from each member's training rows only, which ``train`` (members, rows) marks.
+        """Learn from each fit's training rows only, which ``train`` (fits, rows) marks.
 
         Returns:
-            Tensors with the member axis first. Saved models store them under these names, so no two steps may use the
+            Tensors with one entry per fit. Saved models store them under these names, so no two steps may use the
                 same name.
         """
         return {}
@@ -65,7 +68,7 @@ class Step:
 
 
 def concat_bands(parts: list[Tensor]) -> Tensor:
-    """Concatenate tissues or stretches along the band axis. A single part is returned without a copy."""
+    """Concatenate parts of spectra, such as tissues, along the band axis. A single part is returned without a copy."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
@@ -107,7 +110,7 @@ class BandChoice(Step):
 
 
 def _stretch_bounds(columns: np.ndarray, wavelengths: np.ndarray) -> list[int]:
-    """Return the indices at which stretches start and end: at dropped columns, and at gaps in the wavelengths."""
+    """Return the indices at which runs of adjacent bands start and end: at dropped columns and wavelength gaps."""
     steps = np.pad(np.diff(wavelengths), 1, constant_values=np.inf)
     holes = steps[1:-1] > _GAP_FACTOR * np.maximum(steps[:-2], steps[2:])
     return [0, *(np.flatnonzero((np.diff(columns) > 1) | holes) + 1).tolist(), len(columns)]
@@ -131,7 +134,7 @@ def _parse_ranges(name: str, ranges: Ranges | None) -> np.ndarray:
 
 @dataclass
 class Average(Step):
-    """Averaging of neighbouring bands, so that the longest tissue keeps about ``most``. Stretches stay separate."""
+    """Averaging of neighbouring bands, so that the longest tissue keeps about ``most``. No mean spans a gap."""
 
     most: int
     linear = True
@@ -158,7 +161,10 @@ def averaging_step(tissues: list[slice], most: int) -> int:
 
 
 def average_bands(x: Tensor, stretches: list[slice], step: int) -> Tensor:
-    """Return the mean of every ``step`` neighbouring bands of spectra (..., bands), within each stretch."""
+    """Return the mean of every ``step`` neighbouring bands of spectra (..., bands), within each stretch.
+
+    A stretch is a run of bands without a gap.
+    """
     if step == 1:
         return x
     return concat_bands([torch.avg_pool1d(x[..., part], step, ceil_mode=True) for part in stretches])
@@ -177,7 +183,7 @@ class Standardise(Step):
     scale: bool
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
-        """Return each member's ``mean`` and ``gain`` (members, bands). The gain is 1 / SD if ``scale`` is set."""
+        """Return each fit's training ``mean`` and ``gain`` (fits, bands). The gain is 1 / SD if ``scale`` is set."""
         # Remove held-out rows: they would affect the rounding errors, which whitening magnifies.
         if len(train) == 1 and not train.all():
             x, train = x[:, train[0]], train[:, train[0]]
@@ -202,7 +208,7 @@ class PrincipalComponents(Step):
     linear = True
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
-        """Return each member's scaled principal ``axes`` (members, bands, count)."""
+        """Return the scaled principal ``axes`` (fits, bands, count) of each fit's training rows."""
         axes = x.new_zeros(len(train), x.shape[-1], self.count)
         for member, rows in enumerate(train):
             member_axes, variances = principal_components(x[member, rows], self.count)
@@ -225,7 +231,7 @@ class WhitenedSpectra(Step):
     linear = True
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
-        """Return each member's principal ``axes`` (members, bands, count) and their whitening ``axis_gains``."""
+        """Return each fit's principal ``axes`` (fits, bands, count) and their whitening ``axis_gains``."""
         axes = x.new_zeros(len(train), x.shape[-1], self.count)
         gains = x.new_zeros(len(train), 1, self.count)
         for member, rows in enumerate(train):

@@ -19,7 +19,10 @@ _DENSE_BANDS = 512  # up to this many bands, a GPU filters with one dense matrix
 
 @dataclass
 class SavitzkyGolay(Step):
-    """A Savitzky-Golay filter on each unbroken stretch. ``window=None`` uses a ``share`` of the stretch."""
+    """A Savitzky-Golay filter on each stretch (run of bands without a gap).
+
+    With ``window=None``, the window is the fraction ``share`` of the stretch.
+    """
 
     window: int | None
     order: int
@@ -28,13 +31,13 @@ class SavitzkyGolay(Step):
     linear = True
 
     def bind(self, layout: Layout) -> Layout:
-        """Store the layout. Raise InputError if a fixed window is wider than the shortest stretch."""
+        """Store the bands' layout. Raise InputError if a fixed window is wider than a run of bands without gaps."""
         shortest = min(stretch.stop - stretch.start for stretch in layout.stretches)
         if self.window is not None and shortest < self.window:
             raise InputError(
                 f"preprocess.window={self.window} is wider than a stretch of {shortest} bands (a part of the "
-                "spectrum without gaps). "
-                "Narrow the window, or use preprocess=autoscale."
+                "spectrum without gaps). Narrow the window to an odd number of bands, such as preprocess.window=5, "
+                "or use preprocess=autoscale."
             )
         return super().bind(layout)
 
@@ -42,9 +45,10 @@ class SavitzkyGolay(Step):
         return concat_bands([self._filter_stretch(x[..., stretch]) for stretch in self.layout.stretches])
 
     def _filter_stretch(self, x: Tensor) -> Tensor:
-        """Filter one stretch (..., bands). With an automatic window, a stretch of under 20 bands is left unchanged."""
+        """Filter one run of bands (..., bands). With an automatic window, a run of under 20 is left unchanged."""
         if self.window is None and x.shape[-1] < 20:
             return x
+        # "| 1" makes the automatic window odd.
         window = self.window or max(5, self.order + 1, int(self.share * x.shape[-1] + 1e-9)) | 1
         return savitzky_golay(x, window, self.order, self.derivative)
 
@@ -118,10 +122,10 @@ class BesideSNV(SNV):
 
 
 class MSC(Step):
-    """Multiplicative scatter correction against the mean of each member's training spectra."""
+    """Multiplicative scatter correction against the mean of each fit's training spectra."""
 
     def fit(self, x: Tensor, train: Tensor) -> Learnt:
-        """Return each member's mean training spectrum, as ``reference`` (members, bands)."""
+        """Return each fit's mean training spectrum, as ``reference`` (fits, bands)."""
         sums = (train[:, None].to(x.dtype) @ x.squeeze(0))[:, 0]
         return {"reference": sums / train.sum(1, keepdim=True)}
 
@@ -141,6 +145,7 @@ class Detrend(Step):
     linear = True
 
     def bind(self, layout: Layout) -> Layout:
+        """Prepare the polynomials for each tissue's wavelengths. Raise InputError if a tissue has too few bands."""
         self.trends = _polynomial_bases(layout, self.degree, f"preprocess.detrend={self.degree}")
         return super().bind(layout)
 
@@ -157,6 +162,7 @@ class EMSC(MSC):
     """
 
     def bind(self, layout: Layout) -> Layout:
+        """Prepare the quadratic baselines for each tissue. Raise InputError if a tissue has too few bands."""
         self.trends = _polynomial_bases(layout, 2, "preprocess.scatter=emsc")
         return super().bind(layout)
 
@@ -177,7 +183,7 @@ def snv(x: Tensor) -> Tensor:
 
 
 def _msc(x: Tensor, reference: Tensor) -> Tensor:
-    """Return spectra after multiplicative scatter correction against each member's ``reference`` spectrum."""
+    """Return spectra after multiplicative scatter correction against each fit's ``reference`` spectrum."""
     mean = reference.mean(-1, keepdim=True)
     return _remove_gain(x - x.mean(-1, keepdim=True), reference - mean, mean)
 

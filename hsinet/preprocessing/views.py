@@ -47,17 +47,17 @@ class View(NamedTuple):
     grouped: bool = False  # model an error that is shared by the rows of a group
 
     def span(self, width: int) -> slice:
-        """Return the slice of this view's columns among a treatment's ``width`` columns. It is never empty."""
+        """Return the slice of this model's range among the ``width`` columns of treated spectra. It is never empty."""
         first = int(self.start * width)
         return slice(first, max(int(self.stop * width), first + 1))
 
     def columns(self, treated: Tensor) -> Tensor:
-        """Return this view's columns of treated spectra (rows, columns)."""
+        """Return the columns of pretreated spectra (rows, columns) that lie in this model's range."""
         return treated[:, self.span(treated.shape[1])]
 
     @property
     def seen(self) -> str:
-        """The view's treatment and range in words, such as ``SNV, narrow first derivative``."""
+        """This model's pretreatment and range in words, such as ``SNV, narrow first derivative``."""
         base, derivative, window = self.treatment
         words = [_BASES[base]]
         if window:
@@ -68,7 +68,7 @@ class View(NamedTuple):
         return ", ".join(words)
 
     def __str__(self) -> str:
-        """Describe the view in words, with its scaling and its kernel."""
+        """Describe this candidate model in words: its pretreatment, range, scaling and kernel."""
         words = [self.seen]
         if not self.scale:
             words.append("not scaled")
@@ -80,6 +80,8 @@ class View(NamedTuple):
 
 class Views:
     """The candidate views (in ``all``) for one layout of bands, and the methods that treat spectra for them.
+
+    A view is one candidate model of ``model=auto``: a pretreatment, a range of bands and a kernel.
 
     Args:
         tissues: Each tissue's columns.
@@ -109,7 +111,10 @@ class Views:
         return self._apply_filter(self._apply_base(x, treatment.base), treatment)
 
     def apply_treatments(self, x: Tensor, treatments: Iterable[Treatment]) -> dict[Treatment, Tensor]:
-        """Condense spectra (rows, bands), and return them under each treatment. Base transforms are shared."""
+        """Return spectra (rows, bands) under each of the pretreatments, after averaging neighbouring bands.
+
+        The key ``FINE`` always has the unchanged spectra. Each base transform, such as SNV, is computed only once.
+        """
         condensed = self.condense(x)
         coarse = sorted(set(treatments) - {FINE})
         names = sorted({treatment.base for treatment in coarse})
@@ -122,7 +127,7 @@ class Views:
         return {FINE: x, **dict(zip(coarse, filtered, strict=True))}
 
     def _apply_base(self, x: Tensor, base: str) -> Tensor:
-        """Apply the base transform (``raw``, ``snv`` or ``log``) to each tissue of condensed spectra."""
+        """Apply the base transform (``raw``, ``snv`` or ``log``) to each tissue of spectra (rows, bands)."""
         if base == "raw":
             return x
         return concat_bands(
@@ -130,7 +135,7 @@ class Views:
         )
 
     def _apply_filter(self, x: Tensor, treatment: Treatment) -> Tensor:
-        """Apply a treatment's Savitzky-Golay filter to each stretch, and keep one band per quarter window."""
+        """Apply a treatment's Savitzky-Golay filter to each run of bands, and keep one band per quarter window."""
         if not treatment.window:
             return x
         parts = []
@@ -143,12 +148,16 @@ class Views:
         return torch.cat(parts, 1)
 
     def _window_bands(self, name: str) -> int:
-        """Return the width of the named window, as an odd number of condensed bands."""
+        """Return the width of a filter window, such as ``narrow``, as an odd number of averaged bands."""
         share, least = _WINDOWS[name]
         return max(least, int(share * max(self.tissue_lengths))) | 1
 
     def _make_views(self) -> list[View]:
-        """Return the candidate views: a fractional design, in which each pair of choices occurs about equally often."""
+        """Return the candidate models (views), each a combination of a pretreatment, a range of bands and a kernel.
+
+        Not all combinations are used. They form a fractional design, in which each pair of choices occurs about equally
+        often.
+        """
         longest = max(self.lengths)
         filters = [
             (order, name) for order, name in _FILTERS if not order or 2 * self._window_bands(name) <= longest
@@ -167,6 +176,7 @@ class Views:
         ]
         partial_range = [(Treatment("raw", 0, ""), False), (Treatment("snv", 1, "narrow"), True)]
         partial_range += [(Treatment("snv", 1, "medium"), False), (Treatment("raw", 2, "medium"), True)]
+        # Halves and quarters of the spectrum are added only if it has enough bands.
         if longest >= 32:
             views += [
                 View(treatment, *span, True, curved, grouped=(number + other // 2) % 2 == 1)
@@ -178,5 +188,8 @@ class Views:
 
 
 def _soft_log(x: Tensor) -> Tensor:
-    """Return a logarithm of spectra, relative to their mean size, that is linear near zero and takes negatives."""
+    """Return a logarithm of spectra, relative to their mean size, that is linear near zero and takes negatives.
+
+    It is asinh(x / s), where s is 5% of the spectrum's mean absolute value.
+    """
     return (x / (0.05 * x.abs().mean(1, keepdim=True)).clamp(min=1e-300)).asinh()

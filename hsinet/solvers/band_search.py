@@ -29,14 +29,15 @@ class Targets:
 
 
 class _Regression:
-    """The correlations from which each member's ridge regression on any few bands can be computed.
+    """The correlations from which ridge regressions on any few bands can be computed.
 
-    Bands and targets are standardised on each member's training rows. ``with_targets`` holds the correlations of all
-    bands with the targets, and ``with_chosen`` those with the bands that were chosen so far.
+    A member is one of several fits, each with its own training rows and penalty. Bands and targets are standardised on
+    each member's training rows. ``with_targets`` holds the correlations of all bands with the targets, and
+    ``with_chosen`` those with the bands that were chosen so far.
     """
 
     def __init__(self, moments: Moments, targets: Targets, train: Tensor, penalty: Tensor) -> None:
-        """Standardise on each member's ``train`` rows (members, rows), and correlate all bands with the targets."""
+        """Standardise on each fit's rows, which ``train`` (fits, rows) marks, and correlate bands with targets."""
         train = train & ~targets.y[:, 0].isnan()
         self.x = moments.x
         self.penalty = penalty[:, None]
@@ -51,13 +52,18 @@ class _Regression:
         self.with_chosen = self.x.new_zeros(len(train), 0, self.x.shape[1])  # (members, chosen, bands)
 
     def correlations(self, members: Tensor, band: Tensor) -> Tensor:
-        """Return the correlations (members, bands) of one band per member, ``band`` (members,), with all bands."""
+        """Return the correlations (members, bands) of one ``band`` (members,) for each member with all bands.
+
+        ``members`` are the numbers of the fits, each of which uses its own training rows.
+        """
         centred = self.x.T[band] - self.mean[members, band, None]
         weighted = centred * self.weights[members] * self.gain[members, band, None]
         return (weighted @ self.x) * self.gain[members]
 
     def gains(self, members: Tensor, chosen: Tensor, exchange: bool) -> Tensor:
         """Return how much each band would lower the penalised sum of squares, given the ``chosen`` (members, count).
+
+        ``members`` are the numbers of the fits to consider, and ``chosen`` has each fit's present bands.
 
         Returns:
             (members, 1, bands) for adding a band. With ``exchange``, (members, count, bands) for replacing each
@@ -89,6 +95,9 @@ def search_bands(
 ) -> Iterator[Tensor]:
     """Yield each member's best bands, as column numbers (members, count), for each count from 1 to ``most``.
 
+    A member is one ridge regression, with its own training rows and penalty. Bands are added one by one, and then
+    exchanged for others while that improves the fit.
+
     Args:
         x: (rows, bands) float64.
         targets: What the bands must predict. All targets count equally.
@@ -105,7 +114,7 @@ def search_bands(
     chosen = torch.zeros(len(train), 0, dtype=torch.long)
 
     def best_move(members: Tensor, exchange: bool) -> tuple[Tensor, Tensor]:
-        """Return each member's largest gain from one addition or exchange, and its flat index in (count, bands)."""
+        """Return each fit's largest gain from adding or exchanging one band, and its flat index in (count, bands)."""
         taken = chosen[members]
         gains = regressions[0].gains(members, taken, exchange)
         for regression in regressions[1:]:
@@ -140,8 +149,8 @@ def search_bands(
 def predict_from_bands(x: Tensor, targets: Targets, train: Tensor, penalty: Tensor, chosen: Tensor) -> Tensor:
     """Fit each member on only its ``chosen`` columns (members, count), and predict (members, rows, outputs).
 
-    Numbers come from the ridge regression. Class probabilities come from a linear discriminant with the same
-    penalty.
+    A member is one fit, with its own ``train`` rows and ``penalty``. Numbers come from the ridge regression. Class
+    probabilities come from a linear discriminant with the same penalty.
     """
     train = train & ~targets.y[:, 0].isnan()
     degrees_of_freedom = (train.sum(1) - 1).clamp(min=1)[:, None, None]
@@ -166,5 +175,5 @@ def predict_from_bands(x: Tensor, targets: Targets, train: Tensor, penalty: Tens
 
 
 def _select_columns(values: Tensor, columns: Tensor) -> Tensor:
-    """Select each member's own ``columns`` (members, count) from ``values`` (members, any, bands)."""
+    """Select each fit's own ``columns`` (fits, count) from ``values`` (fits, any, bands)."""
     return values.gather(2, columns[:, None].expand(-1, values.shape[1], -1))

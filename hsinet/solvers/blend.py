@@ -25,8 +25,9 @@ _SIGNIFICANCE_LEVEL = 0.025  # one-sided
 def exponential_weights(residuals: Tensor, pooled: bool) -> Tensor:
     """Return blending weights for candidate models, which fall as a power of their squared error and sum to 1.
 
-    The log of a mean squared error is uncertain by about 1/√rows, so candidates within that of the best share the
-    weight, and more rows make the choice sharper (Leung and Barron 2006, IEEE Trans. Inf. Theory 52: 3396-3410).
+    The log of a mean squared error is uncertain by about 1/√rows, so candidates that are this close to the best get
+    similar weights, and more rows make the choice sharper (Leung and Barron 2006, IEEE Trans. Inf. Theory 52:
+    3396-3410).
 
     Args:
         residuals: (..., candidates, rows, outputs) on held-out rows.
@@ -42,10 +43,9 @@ def exponential_weights(residuals: Tensor, pooled: bool) -> Tensor:
 def stacking_weights(residuals: Tensor, groups: int) -> Tensor:
     """Return the non-negative weights (candidates,), summing to 1, whose blend has the least squared error.
 
-    Unlike :func:`exponential_weights`, stacking favours candidates whose errors cancel (Breiman 1996, Machine
-    Learning
-    24: 49-64). Rows that most candidates predict very badly count less, as in Huber's loss. If the first candidate's
-    residuals are all zero or not all finite, it gets all the weight.
+    Unlike :func:`exponential_weights`, stacking favours candidates whose errors cancel (Breiman 1996, Machine Learning
+    24: 49-64). Rows that most candidates predict very badly get less weight, as in Huber's loss. If the first
+    candidate's residuals are all zero or not all finite, it gets all the weight.
 
     Args:
         residuals: (candidates, rows, outputs) on held-out rows.
@@ -102,7 +102,7 @@ class LinearFit(NamedTuple):
 
 
 def ridge_on_views(views: Sequence[Tensor], y: Tensor, sizes: Sequence[int]) -> LinearFit:
-    """Fit ridge regressions to each view at many penalties, and blend them all into one linear model.
+    """Fit ridge regressions to each pretreatment (view) at many penalties, and average them into one linear model.
 
     Args:
         views: Versions of the spectra with different pretreatments, each (rows, width). They are autoscaled here.
@@ -130,10 +130,10 @@ def ridge_on_views(views: Sequence[Tensor], y: Tensor, sizes: Sequence[int]) -> 
 
 
 def deviation_limit(residuals: Tensor, shares: Tensor) -> Tensor:
-    """Return how far (outputs,) :func:`robust_blend` lets a prediction lie from the median: 3 RMSEs of the blend.
+    """Return the limit (outputs,) on how far a blended model's prediction may lie from the median of all models.
 
-    ``residuals`` are held-out residuals (candidates, rows, outputs). ``shares`` are the weights (candidates,
-    outputs).
+    The limit is 3 held-out RMSEs of the blend, and :func:`robust_blend` applies it. ``residuals`` are held-out
+    residuals (candidates, rows, outputs). ``shares`` are the weights (candidates, outputs).
     """
     return _MAX_DEVIATION * (residuals * shares[:, None]).sum(0).square().mean(0).sqrt()
 
@@ -160,9 +160,9 @@ def calibrate(scores: Tensor, y: Tensor) -> Tensor:
 
     ``scores`` and the one-hot ``y`` are (rows, classes).
 
-    The map is a common factor on the scores, plus a full matrix and offsets that are shrunk towards zero (after
-    Kull et al. 2019, NeurIPS 32). The matrix lets a class that lies between two others win, which least squares on
-    indicators hardly ever allows.
+    The map is a common factor on the scores, plus a full matrix and offsets that are shrunk towards zero (after Kull et
+    al. 2019, NeurIPS 32). With the matrix, a class that lies between two others can get the highest probability. Least
+    squares on one-hot targets hardly ever predicts such a class.
 
     Returns:
         (classes + 1, classes): the matrix, then the offsets. A class without rows gets a probability of zero.
@@ -186,6 +186,7 @@ def calibrate(scores: Tensor, y: Tensor) -> Tensor:
         total = _CALIBRATION_PENALTY / 2 * np.square(penalised).sum() - (labels * logits).sum()
         return total, np.r_[np.trace(gradient), (gradient + _CALIBRATION_PENALTY * penalised).ravel()]
 
+    # Only the common factor is bounded. It starts at 4, and the matrix and offsets start at 0.
     bounds = [(0, 200)] + [(None, None)] * identity.size
     start = np.r_[4.0, np.zeros(identity.size)]
     parameters = minimize(
@@ -206,11 +207,10 @@ def calibrated_probabilities(scores: Tensor, calibration: Tensor) -> Tensor:
 
 
 def fit_inverse_temperature(scores: Tensor, y: Tensor, train: Tensor) -> Tensor:
-    """Return each member's inverse temperature (members,): the factor on its class scores before the softmax.
+    """Return each fit's inverse temperature (fits,): the factor on its class scores before the softmax.
 
-    The factor is the one on a grid that minimises the cross-entropy of ``scores`` (members, rows, classes) against
-    the one-hot ``y``, over the rows in ``train`` (members, rows). This temperature scaling keeps the order of the
-    classes.
+    The factor is the one on a grid that minimises the cross-entropy of ``scores`` (fits, rows, classes) against the
+    one-hot ``y``, over the rows in ``train`` (fits, rows). This temperature scaling keeps the order of the classes.
     """
     labels = torch.where(train[..., None], _smooth_labels(y, train.sum(1)[:, None, None]), 0)
     factors = torch.logspace(-1, 2, 31, dtype=y.dtype, device=y.device)

@@ -67,7 +67,11 @@ class KernelRidgeModel(OneByOneModel):
         return None in (use["model.alpha"], use["model.gamma"]) or not use.has_only_numeric_targets
 
     def solve(self, pack: Pack) -> None:
-        """Fit every member. Small fits with a fixed alpha and gamma are solved in batches, and others one by one."""
+        """Fit kernel ridge regression to each training set in ``pack``, and store the results as buffers.
+
+        Small fits with a fixed alpha and gamma are solved in batches, and others one by one. A member is one training
+        set. It needs several fits if its targets are missing in different rows.
+        """
         if not self._fits_in_batches(pack):
             super().solve(pack)
             return
@@ -102,7 +106,10 @@ class KernelRidgeModel(OneByOneModel):
         self.remember(**{name: values.unflatten(0, (-1, fits)) for name, values in state.items()})
 
     def predict_held_out(self, pack: Pack) -> Tensor:
-        """Predict each member's held-out rows (members, rows, outputs), in batches if they were fitted in batches."""
+        """Predict (members, rows, outputs) for the rows that each member (one fit of ``pack``) did not train on.
+
+        Members that were fitted in batches are also predicted in batches.
+        """
         if not self._fits_in_batches(pack):
             return super().predict_held_out(pack)
         spectra = self.preprocess.transform(pack.x)
@@ -152,10 +159,11 @@ class KernelRidgeModel(OneByOneModel):
         return calibrated_probabilities(scores, state["calibration"]) if self.task.classes else scores
 
     def member_bytes(self, samples: Samples) -> int:
-        """Estimate the bytes of memory for one member, which are mostly its copy of the support spectra."""
+        """Estimate the bytes of memory for one fit (member), mostly for its copy of the kernel's training spectra."""
         return 16 * min(len(samples.x), 2 * self.landmarks) * samples.x.shape[1]
 
     def row_floats(self) -> int:
+        """Estimate how many numbers a prediction needs in memory for each fit and row, including kernel values."""
         return super().row_floats() + 4 * self.landmarks // len(self.members)
 
     def _has_fixed_settings(self) -> bool:
@@ -163,11 +171,11 @@ class KernelRidgeModel(OneByOneModel):
         return self.alpha is not None and self.gamma is not None and not self.task.classes
 
     def _fits_in_batches(self, pack: Pack) -> bool:
-        """Return whether the members are fitted in batches, which needs fixed settings and a small table."""
+        """Return whether the fits of ``pack`` are solved in batches, which needs fixed settings and a small table."""
         return self._has_fixed_settings() and len(pack.x) <= min(2 * self.landmarks, _MAX_BATCHED_ROWS)
 
     def _batch_slices(self, count: int, pack: Pack) -> list[slice]:
-        """Split ``count`` fits on the pack's table into batches that suit the device's cache or memory."""
+        """Split ``count`` fits on the spectra of ``pack`` into batches that suit the device's cache or memory."""
         floats = len(pack.x) * sum(pack.x.shape)
         return batch_slices(count, 32 * floats * self.task.outputs, pack.x.device, 2 * CACHE_FLOATS // floats)
 
@@ -267,7 +275,8 @@ class GaussianRidge:
     def _sketch_errors(self, gamma: Tensor, strengths: Tensor) -> Tensor:
         """Return held-out squared errors (strengths, outputs) for a Nyström approximation of the kernel.
 
-        The part of the kernel's diagonal that the approximation misses is added to the ridge penalty.
+        The part of the kernel's diagonal that the approximation misses is added to the ridge penalty. ``strengths`` are
+        the ridge penalties to try.
         """
         landmarks = (
             torch.arange(_SKETCH_LANDMARKS, device=gamma.device) * len(self.support) // _SKETCH_LANDMARKS

@@ -44,6 +44,7 @@ class LDAModel(OneByOneModel):
 
     @classmethod
     def uses_inner_folds(cls, use: ConfigContext) -> bool:
+        """Return whether inner folds are needed, which is so if the shrinkage must be chosen."""
         return use["model.shrinkage"] is None
 
     def check_for_commands(self, task: Task) -> None:
@@ -89,7 +90,7 @@ class LDAModel(OneByOneModel):
         return {"mean": mean, "slopes": slopes[0] * gain[:, None], "intercepts": intercepts[0]}
 
     def _choose_shrinkage(self, train: TrainingSet) -> float:
-        """Return the shrinkage with the lowest Brier score on the inner folds. With one fold, the strongest."""
+        """Return the shrinkage with the lowest Brier score on the inner folds, or the largest if there is one fold."""
         if len(train.sizes) < 2:
             return SHRINKAGES[0]
         rows, bands = train.x.shape
@@ -170,6 +171,7 @@ def _discriminants_from_deviations(
         degrees_of_freedom * within.shape[-1]
     )
     between = means.square().mean((-2, -1), keepdim=True).clamp(min=1e-300)
+    # If the classes have no variance within them, the variance between them sets the scale.
     variance = torch.where(variance > 1e-20 * between, variance, between)
     within /= (degrees_of_freedom * variance).sqrt()
     slopes = _solve_unshrunk(within, means / variance, y) if unshrunk else None
@@ -197,7 +199,8 @@ def _solve_shrunk(within: Tensor, means: Tensor, shrinkages: Tensor) -> Tensor:
 def _solve_unshrunk(within: Tensor, means: Tensor, y: Tensor) -> Tensor | None:
     """Return the pseudo-inverse of ``withinᵀ within`` times ``means``, by a Cholesky factor.
 
-    The result is None if ``within`` has a lower rank than its shape and the number of classes allow.
+    ``within`` has the rows' deviations from their class means, and ``y`` the one-hot classes. The result is None if
+    ``within`` has a lower rank than its shape and the number of classes allow.
     """
     wide = within.shape[-2] < within.shape[-1]
     # Each class's deviations sum to zero. Adding y yᵀ fills that null space, and keeps the solution.

@@ -40,17 +40,17 @@ class Pack:
     train_networks: TrainNetworks
 
     def inner_folds(self) -> Tensor:
-        """Return each member's inner fold number for each row (members, rows), or -1 for a non-training row."""
+        """Return each fit's inner fold number for each row (fits, rows), or -1 for a non-training row."""
         folds = np.stack([self.samples.inner_folds(member) for member in self.members])
         return torch.as_tensor(folds, device=self.x.device)
 
 
 class TorchModel(nn.Module):
-    """The base class of all models. One instance holds all fits (members) of a pack, such as a set of folds.
+    """The base class of all models. One instance holds several fits that run together, such as a set of folds.
 
-    A closed-form model implements :meth:`solve` and :meth:`forward`. It keeps all that it learns in buffers whose
-    first axis runs over the members (or has several consecutive entries for each member). Saving and loading one
-    member then need no further code.
+    Each fit is called a member, and together they are a pack. A closed-form model implements :meth:`solve` and
+    :meth:`forward`. It keeps all that it learns in buffers whose first axis runs over the members (or has several
+    consecutive entries for each member). Saving and loading one member then need no further code.
     """
 
     #: Settings that may differ between the members of one pack, through ``Member.settings``.
@@ -119,7 +119,10 @@ class TorchModel(nn.Module):
         return CPU if tensor is None else tensor.device
 
     def bind(self, task: Task) -> None:
-        """Set the model up for the task's bands and targets. It is called before fitting and before loading."""
+        """Set the model up for the bands and targets in ``task``. It is called before fitting and before loading.
+
+        Raises InputError if a model that is no network has preprocessing that only networks support.
+        """
         self.task = task
         self.preprocess.bind(task.bands)
         network_settings = self.preprocess.for_networks
@@ -129,7 +132,7 @@ class TorchModel(nn.Module):
             )
 
     def check_for_commands(self, task: Task) -> None:
-        """Raise ``InputError`` if hsinet's commands should not run this model on the task.
+        """Raise ``InputError`` if hsinet's commands should not run this model on the bands and targets in ``task``.
 
         Some combinations work in a user's own Lightning Trainer, but in a command they would fail or are probably a
         mistake. By default every task is accepted.
@@ -143,51 +146,54 @@ class TorchModel(nn.Module):
         return self
 
     def epochs(self, max_epochs: int | None) -> int:
-        """Return the largest number of epochs to train for, given the setting ``trainer.max_epochs``."""
+        """Return the largest number of epochs to train for, given the setting ``trainer.max_epochs``.
+
+        The default is 300. A model that is not trained by gradient descent needs 1.
+        """
         return (max_epochs or 300) if self.iterative else 1
 
     def solve(self, pack: Pack) -> None:
-        """Fit every member of the pack in closed form, and store the results with :meth:`remember`."""
+        """Fit each training set in ``pack`` in closed form, and store the results with :meth:`remember`."""
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
         """Predict from raw spectra (rows, bands).
 
         Returns:
-            (members, rows, outputs): values in the traits' units, or class probabilities.
+            (members, rows, outputs): values in the traits' units, or class probabilities. A member is one fit.
         """
         raise NotImplementedError
 
     def member_bytes(self, samples: Samples) -> int:
-        """Estimate the bytes of memory that each member of a pack needs while it is fitted to these samples."""
+        """Estimate the bytes of memory that each of the simultaneous fits (members) needs for these samples."""
         rows, bands = samples.x.shape
         return 8 * (4 * (rows + bands) * samples.task.outputs + rows * self.row_floats())
 
     def row_floats(self) -> int:
-        """Estimate how many numbers :meth:`forward` holds in memory for each member and row."""
+        """Estimate how many numbers :meth:`forward` holds in memory for each fit and row."""
         return 4 * len(self.task.bands) if self.preprocess.per_member else self.task.outputs
 
     def best_pack_size(self, device: torch.device) -> int | None:
-        """Return the number of members above which fitting them together gets slower, or None for no limit."""
+        """Return the number of fits above which running them together gets slower, or None for no limit."""
         return None
 
     def parameter_count(self) -> int:
-        """Return the number of fitted values in one member."""
+        """Return the number of fitted values in one fit (member) of the model."""
         return sum(tensor.numel() for tensor in self.state_dict().values()) // len(self.members)
 
     def diagnostics(self) -> dict[str, np.ndarray]:
-        """Return details of the fit for the report, by name. Every array has the member axis first."""
+        """Return details of the fit for the report, by name. Every array's first axis runs over the fits."""
         return {}
 
     def blend(self, output: int) -> dict[str, float]:
-        """Return the names and weights of the sub-models that the first member averages for one output.
+        """Return the names and weights of the sub-models that the first fit averages for one output.
 
         The result is empty for a model that is not a blend.
         """
         return {}
 
     def linear(self) -> tuple[Tensor, Tensor] | None:
-        """Return the first member's coefficients (bands, outputs) and intercepts (outputs,) on raw spectra.
+        """Return the first fit's coefficients (bands, outputs) and intercepts (outputs,) on raw spectra.
 
         The result is None if the model is not linear in the raw spectra.
         """
@@ -195,7 +201,7 @@ class TorchModel(nn.Module):
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
-        """Predict (members, rows, outputs) from raw spectra (rows, bands), in chunks of rows to limit memory."""
+        """Predict (fits, rows, outputs) from raw spectra (rows, bands), in chunks of rows to limit memory."""
         row_bytes = 8 * (len(self.members) * self.row_floats() + x.shape[1])
         chunk_rows = max(16, _FORWARD_BYTES // row_bytes)
         with exact_float32:
@@ -208,34 +214,34 @@ class TorchModel(nn.Module):
         return predicted
 
     def predict_held_out(self, pack: Pack) -> Tensor:
-        """Predict the rows that each member did not train on.
+        """Predict the rows that each member (one of the fits in ``pack``) did not train on.
 
         The result is (members, rows, outputs). Its values for a member's training rows are undefined.
         """
         return self.predict(pack.x)
 
     def member_setting(self, member: Member, name: str) -> Any:
-        """Return a member's value of a setting in ``per_member``: its own if it has one, otherwise the model's."""
+        """Return one fit's value of the setting ``name``: that in ``member.settings``, or else the model's."""
         return member.settings.get(name, getattr(self, name))
 
     def setting(self, name: str) -> list[Any]:
-        """Return each member's value of a setting that is listed in ``per_member``."""
+        """Return the value of the setting ``name`` for each fit (member). The setting must be in ``per_member``."""
         return [self.member_setting(member, name) for member in self.members]
 
     def remember(self, **fitted: Tensor) -> None:
-        """Register fitted tensors as buffers, so that they are saved. Each has the member axis first."""
+        """Register fitted tensors as buffers, so that they are saved. Their first axis runs over the fits."""
         for name, tensor in fitted.items():
             self.register_buffer(name, tensor)
 
     def member_state(self, index: int) -> dict[str, Tensor]:
-        """Return a CPU copy of one member's fitted tensors, as the state dict of a model with only that member."""
+        """Return a CPU copy of the tensors of one fit (member), as the state dict of a model with only that fit."""
         return {
             name: tensor.unflatten(0, (len(self.members), -1))[index].cpu().contiguous().clone()
             for name, tensor in self.state_dict().items()
         }
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Load the tensors that :meth:`member_state` returned, and switch to evaluation mode."""
+        """Load one fit's tensors, as :meth:`member_state` returned them, and switch to evaluation mode."""
         for name, tensor in state.items():
             module_path, _, buffer_name = self.renamed_buffers.get(name, name).rpartition(".")
             self.get_submodule(module_path).register_buffer(buffer_name, tensor)
@@ -251,7 +257,7 @@ class TorchModel(nn.Module):
 
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
-    """The data of one fit: a member's training rows that have the fit's targets, sorted by inner fold."""
+    """The data of one fit: its training rows that have values for its targets, sorted by inner fold."""
 
     x: Tensor  # (rows, bands), preprocessed but not standardised
     y: Tensor  # (rows, outputs), without gaps
@@ -319,16 +325,19 @@ class OneByOneModel(TorchModel):
         return {}
 
     def blend(self, output: int) -> dict[str, float]:
-        """Return the names and weights of the sub-models that the first member averages for one output."""
+        """Return the names and weights of the sub-models that the first fit averages for one output."""
         fit, column = self.place[0, output].tolist()
         return self.parts(self._state(0, fit), column)
 
     def subsample_member(self, samples: Samples, member: Member) -> Member:
-        """Return the member with the training rows to use: all of them, unless a subclass takes a sample."""
+        """Return ``member`` (one fit's training rows and seed) unchanged. A subclass may keep only some rows."""
         return member
 
     def solve(self, pack: Pack) -> None:
-        """Call :meth:`learn` for each member and each set of targets, and store the padded results as buffers."""
+        """Call :meth:`learn` for each training set (member) in ``pack`` and each set of targets.
+
+        The results are padded with zeros to one shape, and stored as buffers.
+        """
         spectra = self.preprocess.fit_transform(pack.x, pack.train)
         known = ~np.isnan(pack.samples.y)
         fit_of_output = self.assign_targets_to_fits(pack)[..., 0]  # (members, outputs)
@@ -359,9 +368,10 @@ class OneByOneModel(TorchModel):
             self.remember(**{name: padded})
 
     def assign_targets_to_fits(self, pack: Pack) -> np.ndarray:
-        """Decide which targets share a fit in each member. Store the result as the buffer ``place``, and return it.
+        """Decide which targets are fitted together, for each training set (member) in ``pack``.
 
-        ``place`` is (members, outputs, 2): each output's fit number, and its column in that fit.
+        The result is returned, and also stored as the buffer ``place``. It is (members, outputs, 2): each output's fit
+        number, and its column in that fit.
         """
         known = ~np.isnan(pack.samples.y)
         place = np.full((len(pack.members), self.task.outputs, 2), -1)
@@ -373,7 +383,10 @@ class OneByOneModel(TorchModel):
         return place
 
     def forward(self, x: Tensor) -> Tensor:
-        """Predict (members, rows, outputs) from raw spectra (rows, bands), by calling :meth:`answer` for each fit."""
+        """Predict (members, rows, outputs) from raw spectra (rows, bands), by calling :meth:`answer` for each fit.
+
+        A member is the model for one training set, such as one fold.
+        """
         spectra = self.preprocess.transform(x).expand(len(self.place), -1, -1)
         if x.requires_grad:  # torch's gradient mode is set per thread, so stay on this thread
             return torch.stack([self._predict_member(index, own) for index, own in enumerate(spectra)])
@@ -384,7 +397,10 @@ class OneByOneModel(TorchModel):
         )
 
     def predict_held_out(self, pack: Pack) -> Tensor:
-        """Predict only each member's held-out rows. The result (members, rows, outputs) is zero in the other rows."""
+        """Predict only the held-out rows of each member (the model for one training set in ``pack``).
+
+        The result (members, rows, outputs) is zero in the other rows.
+        """
         predicted = pack.y.new_zeros(len(self.place), *pack.y.shape)
         spectra = self.preprocess.transform(pack.x).expand(len(self.place), -1, -1)
 
@@ -397,19 +413,22 @@ class OneByOneModel(TorchModel):
         return predicted
 
     def _predict_member(self, index: int, x: Tensor) -> Tensor:
-        """Return one member's predictions (rows, outputs) for preprocessed spectra. An output without a fit is NaN."""
+        """Predict (rows, outputs) from preprocessed spectra, by the model for training set ``index`` (a member).
+
+        A target that had no training rows gets NaN.
+        """
         predicted = x.new_full((len(x), self.task.outputs), torch.nan)
         fit, column = self.place[index].T
         for number in range(int(fit.max()) + 1):
             state = self._state(index, number)
-            # cuBLAS chooses its algorithm by memory alignment. A copy makes that independent of other members.
+            # The GPU's algorithm depends on memory alignment. With a copy, other members cannot affect the result.
             if x.device.type != "cpu":
                 state = {name: tensor.clone() for name, tensor in state.items()}
             predicted[:, fit == number] = self.answer(state, x)[:, column[fit == number]]
         return predicted
 
     def _state(self, member: int, fit: int) -> State:
-        """Return the tensors that :meth:`learn` gave for one fit of one member, padded with zeros."""
+        """Return the zero-padded tensors from :meth:`learn` for one training set (``member``) and set of targets."""
         buffers = self.named_buffers(recurse=False)
         return {name: tensor[member, fit] for name, tensor in buffers if name != "place"}
 
@@ -427,7 +446,7 @@ class OneByOneModel(TorchModel):
 
 
 def _rows_by_fold(samples: Samples, member: Member) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return a member's training row numbers, sorted by inner fold and then group, and their groups and folds."""
+    """Return one fit's training row numbers, sorted by inner fold and then group, and their groups and folds."""
     groups = samples.groups
     if np.ptp(groups[member.train]) == 0:  # with only one group, the inner folds must split its rows
         samples = replace(samples, groups=np.arange(len(groups)))

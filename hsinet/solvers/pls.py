@@ -1,4 +1,4 @@
-"""Partial least squares (PLS1, PLS2 and PLS-DA) for a pack of members, each choosing its count of components.
+"""Partial least squares (PLS1, PLS2 and PLS-DA) for many training sets (members), each with its own components.
 
 One pass gives every component count, for many row subsets at once.
 The recursion is the improved kernel algorithm of Dayal and MacGregor (1997), J. Chemometrics 11: 73-85, which
@@ -95,10 +95,14 @@ class PLSModel(TorchModel):
 
     @classmethod
     def uses_inner_folds(cls, use: ConfigContext) -> bool:
+        """Return whether inner folds are needed, which is so if the number of components must be chosen."""
         return use["model.components"] is None
 
     def solve(self, pack: Pack) -> None:
-        """Fit PLS for every member. Unless the number of components is fixed, each chooses it on its inner folds."""
+        """Fit PLS to each training set (member) in ``pack``, and store the coefficients as buffers.
+
+        Unless the number of components is fixed, each member chooses it on its own inner folds.
+        """
         spectra = self.preprocess.fit_transform(pack.x, pack.train)
         # With a fixed number of components, all training rows are in fold 0. Other rows are always in fold -1.
         folds = pack.inner_folds() if self.choose else pack.train.long() - 1
@@ -131,7 +135,7 @@ class PLSModel(TorchModel):
     def _is_tall(self, pack: Pack) -> bool:
         """Return whether the table has so many rows that it is compressed before fitting.
 
-        That is not possible if ``joint`` targets are missing in different rows.
+        Compression is not possible if ``joint`` targets are missing in different rows.
         """
         if len(pack.x) <= TALL_ROWS:
             return False
@@ -139,7 +143,10 @@ class PLSModel(TorchModel):
         return not self.joint or bool((missing.any(1) == missing.all(1)).all())
 
     def _solve_tall(self, pack: Pack, spectra: Tensor, folds: Tensor) -> None:
-        """Fit a table of very many rows, one member at a time and, unless they are joint, one target at a time."""
+        """Fit PLS to a table of very many rows, and store the coefficients as buffers.
+
+        Each training set (member) in ``pack`` is fitted separately. So is each numeric target, unless ``joint`` is set.
+        """
         groups = as_tensor(pack.samples.groups, folds.device) if self.choose_by == "groups" else None
         inner = pack.samples.inner_fold_count if self.choose else 0
         components = min(self.most, spectra.shape[2])
@@ -158,13 +165,13 @@ class PLSModel(TorchModel):
             self.remember(sharpness=torch.cat([factor for [(_, factor)] in by_member]))
 
     def forward(self, x: Tensor) -> Tensor:
-        """Predict values or class probabilities (members, rows, outputs) from raw spectra (rows, bands)."""
+        """Predict values or class probabilities (fits, rows, outputs) from raw spectra (rows, bands)."""
         scores = (self.coefficients @ self.preprocess.transform(x).squeeze(0).mT).mT + self.intercept[:, None]
         return (scores * self.sharpness[:, None, None]).softmax(-1) if self.task.classes else scores
 
     @autograd_enabled()
     def linear(self) -> tuple[Tensor, Tensor] | None:
-        """Return the first member's coefficients (bands, outputs) and intercepts on raw spectra.
+        """Return the first fit's coefficients (bands, outputs) and intercepts on raw spectra.
 
         The result is None for classes, or if the preprocessing is not linear.
         """
@@ -175,13 +182,13 @@ class PLSModel(TorchModel):
         return slopes[:, 0].T, self.intercept[0]
 
     def diagnostics(self) -> dict[str, np.ndarray]:
-        """Return each member's chosen components, inner errors, VIP scores, coefficients and inner predictions."""
+        """Return each fit's chosen components, inner errors, VIP scores, coefficients and inner predictions."""
         shown = ("components", "inner_error", "vip", "coefficients", "held_out")
         return {name: getattr(self.fitted, name).cpu().numpy() for name in shown}
 
 
 def _fill_folds_of_unlabelled_rows(pack: Pack, folds: Tensor) -> Tensor:
-    """Return the inner folds (members, rows), with each row that has no target put in the fold of its group."""
+    """Return each fit's inner folds (fits, rows), with each row that has no target put in the fold of its group."""
     groups = pack.samples.groups
     by_group = np.full((groups.max() + 1, len(folds)), -1)
     np.maximum.at(by_group, groups, folds.T.cpu().numpy())
@@ -189,13 +196,13 @@ def _fill_folds_of_unlabelled_rows(pack: Pack, folds: Tensor) -> Tensor:
 
 
 def _partition_sizes(members: Sequence[Member]) -> list[int]:
-    """Return the lengths of the runs of consecutive members that come from the same outer partition."""
+    """Return the lengths of the runs of consecutive fits (members) that share one division into outer folds."""
     starts = [index for index, (a, b) in enumerate(pairwise(members), 1) if a.outer is not b.outer]
     return np.diff([0, *starts, len(members)]).tolist()
 
 
 class TunedPLS(NamedTuple):
-    """PLS models at their chosen numbers of components. Every field starts with the axes (members, targets)."""
+    """PLS models at their chosen numbers of components. Every field starts with the axes (models, targets)."""
 
     coefficients: Tensor  # (…, bands) for x as it was given
     intercept: Tensor
@@ -206,7 +213,7 @@ class TunedPLS(NamedTuple):
 
     @classmethod
     def concatenate(cls, parts: list[TunedPLS], dim: int = 0) -> TunedPLS:
-        """Join several results along the member axis (``dim=0``) or the target axis (``dim=1``)."""
+        """Join several results along the axis of training sets (``dim=0``) or the target axis (``dim=1``)."""
         if len(parts) == 1:
             return parts[0]
         return cls(*(torch.cat(field, dim) for field in zip(*parts, strict=True)))
@@ -224,7 +231,7 @@ def fit_tuned_pls(
     groups: Tensor | None = None,
     batches: list[int] | None = None,
 ) -> TunedPLS:
-    """Fit PLS for many members at once, each with the number of components that is best on its inner folds.
+    """Fit PLS to many training sets (members) at once, each with the best number of components on its inner folds.
 
     Args:
         x: (rows, bands) float64.
@@ -274,7 +281,7 @@ class _Solver:
     groups: Tensor | None
 
     def solve(self, y: Tensor, folds: Tensor, usable: Tensor, batches: list[int]) -> TunedPLS:
-        """Fit and tune PLS for every member, on those of its training rows that ``usable`` (rows,) marks.
+        """Fit and tune PLS for every training set (member), on those of its rows that ``usable`` (rows,) marks.
 
         Each member needs ``inner + 1`` fits: one without each inner fold, and last one on all its training rows.
         """
@@ -292,7 +299,7 @@ class _Solver:
         return TunedPLS.concatenate(parts)
 
     def _solve_in_chunks(self, covariances: Covariances, y: Tensor, folds: Tensor) -> TunedPLS:
-        """Fit and tune the members in chunks that suit the device's cache or memory, and join the results."""
+        """Fit and tune PLS for chunks of training sets that suit the device's cache or memory, and join the results."""
         rows, bands = self.moments.x.shape
         targets = y.shape[1]
         inner = self.inner
@@ -324,7 +331,7 @@ class _Solver:
         )
 
     def _choose_components(self, path: PLSPath, y: Tensor, folds: Tensor) -> TunedPLS:
-        """Choose each member's number of components by its inner folds, and return its model at that number.
+        """Choose the number of components for each training set (member) by its inner folds, and return the models.
 
         ``path`` holds ``inner + 1`` fits for each member, of which the last is on all its training rows.
         """
@@ -359,7 +366,7 @@ class _Solver:
     def _inner_predictions(self, path: PLSPath, folds: Tensor) -> Tensor:
         """Predict each training row by the inner fit that left it out, at every number of components.
 
-        The result is (members, rows, targets, components).
+        The result is (members, rows, targets, components). A member is one training set, with its own inner ``folds``.
         """
         members, rows = folds.shape
         predicted = path.steps.new_zeros(members, rows + 1, *path.offsets.shape[2:])
@@ -379,8 +386,9 @@ class _Solver:
         return predicted[:, :rows]
 
     def _mean_squared_error(self, predicted: Tensor, y: Tensor, train: Tensor) -> Tensor:
-        """Return the mean squared error (members, targets, components) of the training rows, or of their group
-        means.
+        """Return the mean squared error (training sets, targets, components) of the rows that ``train`` marks.
+
+        If ``self.groups`` is set, it is the error of the groups' means.
         """
         known = (train[..., None] & ~y.isnan())[..., None]
         residual = (predicted - torch.where(known, y[..., None], 0)).mul_(known)
@@ -409,7 +417,7 @@ def fit_tall_pls(
     is (rows,), and a row must have either all targets or none.
 
     Returns:
-        The model, with an empty ``held_out``, and its inverse temperature, which is needed only if ``y`` is one-hot.
+        The model, with an empty ``held_out``, and the factor on its class scores before the softmax (for classes).
     """
     rows = ((folds >= 0) & ~y[:, 0].isnan()).nonzero()[:, 0]
     drawn = np.sort(np.random.default_rng(0).permutation(len(rows))[:TUNING_ROWS])
@@ -442,7 +450,7 @@ class Covariances:
     """
 
     def __init__(self, moments: Moments, train: Tensor, products: int, vectors: int) -> None:
-        """Estimate the cost of both ways and, if blocks are cheaper, compute each block's XᵀX."""
+        """Precompute XᵀX for blocks of rows, if that is estimated to be quicker than computing Xᵀ(Xv) each time."""
         self.x = moments.x
         self.train = train
         fits, rows = train.shape

@@ -45,7 +45,7 @@ def prefers_cholesky(matrices: Tensor, strengths: Tensor) -> bool:
 
 
 def dual_path(kernel: Tensor, y: Tensor, sizes: Sequence[int], strengths: Tensor) -> RidgePath:
-    """Fit kernel ridge regression at every strength, and get each fold's held-out residuals without refitting.
+    """Fit kernel ridge regression at every penalty, and get each fold's held-out residuals without refitting.
 
     With A = (K + αI)⁻¹, a fold's held-out residuals are A[fold, fold]⁻¹ (Ay)[fold]: An, Liu and Venkatesh (2007),
     Pattern Recognition 40: 2154-2162.
@@ -79,7 +79,7 @@ def dual_path(kernel: Tensor, y: Tensor, sizes: Sequence[int], strengths: Tensor
 def primal_path(
     features: Tensor, y: Tensor, sizes: Sequence[int], strengths: Tensor, basis: Tensor | None = None
 ) -> RidgePath:
-    """Fit ridge regression at every strength, with held-out residuals, from each fold's XᵀX and Xᵀy.
+    """Fit ridge regression at every penalty, with held-out residuals, from each fold's XᵀX and Xᵀy.
 
     The time is linear in the number of rows.
 
@@ -178,21 +178,21 @@ def squared_distances(x: Tensor, support: Tensor) -> Tensor:
 def multiply_each(matrix: Tensor, weights: Tensor) -> Tensor:
     """Multiply ``matrix`` (..., rows, features) by ``weights`` (..., strengths, features, outputs).
 
-    The result is (..., strengths, rows, outputs). Unlike broadcasting, this does not copy the matrix for each
-    strength.
+    The result is (..., strengths, rows, outputs). Unlike broadcasting, this does not copy the matrix for each strength
+    (ridge penalty).
     """
     product = matrix @ weights.transpose(-3, -2).flatten(-2)
     return product.unflatten(-1, (weights.shape[-3], -1)).transpose(-3, -2)
 
 
 def _eigen_inverses(xtx: Tensor, strengths: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the eigenvectors of ``xtx``, and the eigenvalues (..., strengths, size) of ``(xtx + αI)⁻¹``."""
+    """Return the eigenvectors of ``xtx``, and the eigenvalues of ``(xtx + αI)⁻¹`` for each α in ``strengths``."""
     values, vectors = torch.linalg.eigh(xtx)
     return vectors, (values.clamp(min=0)[..., None, :] + strengths[:, None]).reciprocal_()
 
 
 def _solve_by_eigenvectors(vectors: Tensor, inverse: Tensor, right: Tensor) -> Tensor:
-    """Return ``V diag(inverse) Vᵀ right`` for each strength, where V are the eigenvectors ``vectors``."""
+    """Return ``V diag(inverse) Vᵀ right`` for each ridge penalty, where V are the eigenvectors ``vectors``."""
     return multiply_each(vectors, inverse[..., None] * (vectors.mT @ right)[..., None, :, :])
 
 
@@ -264,7 +264,8 @@ def _lanczos_errors(
 ) -> Tensor | None:
     """Return kernel ridge regression's held-out squared errors (strengths, outputs), by Lanczos iteration.
 
-    The result is None if the solutions near the best strength have not converged after ``max_steps``.
+    ``strengths`` are the ridge penalties. The result is None if the solutions near the best penalty have not converged
+    after ``max_steps``.
     """
     outputs = y.shape[1]
     blocks = [y.new_ones(1, size) for size in sizes]
@@ -309,7 +310,7 @@ _QUADRATIC_ERROR_RATIO = 0.9  # the products are used if they bring the RMSE bel
 class Pilot(NamedTuple):
     """The result of the pilot: a quick ridge regression that decides how much a network is regularised."""
 
-    noise: float  # the SD of input noise that equals its best strength
+    noise: float  # the SD of input noise that has the same effect as its best ridge penalty
     error: float  # its held-out RMSE, in SDs of the target
 
 
@@ -319,7 +320,7 @@ DEFAULT_PILOT = Pilot(0.1, 0.5)  # used if there are too few folds, or no varian
 def noise_grid(like: Tensor, length: float) -> Tensor:
     """Return the SDs of input noise to try, for input vectors whose root mean square norm is ``length``.
 
-    The result has the dtype and device of ``like``.
+    They rise in steps of √2, from ``length`` / 4096 to ``length``. The result has the dtype and device of ``like``.
     """
     return length / 4 * 2 ** (torch.arange(-20, 5, dtype=like.dtype, device=like.device) / 2)
 
@@ -327,7 +328,9 @@ def noise_grid(like: Tensor, length: float) -> Tensor:
 def fit_pilot(x: Tensor, y: Tensor, sizes: Sequence[int], pooled: bool) -> Pilot:
     """Tune a ridge regression on inner folds, and return its best penalty as a noise level, with its error.
 
-    A linear model would take a non-linear trait for noise, so quadratic features are tried too.
+    This quick regression (the pilot) decides how much a network is regularised: input noise of SD s acts like a ridge
+    penalty of rows × s². A linear model would mistake a non-linear trait for noise, so quadratic features are tried
+    too.
 
     Args:
         x: (rows, width) a network's inputs, sorted by inner fold.

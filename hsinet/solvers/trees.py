@@ -139,7 +139,7 @@ class ForestModel(OneByOneModel):
         return {name: tensor.cpu().numpy() for name, tensor in shown.items()}
 
     def member_bytes(self, samples: Samples) -> int:
-        """Estimate the bytes of memory for one member's trees, if every leaf is as small as it may be."""
+        """Estimate the bytes of memory for one training set's trees, if every leaf is as small as it may be."""
         outputs = samples.task.outputs
         forests = 1 if self.joint or samples.task.classes else outputs
         return 2 * self.trees * (len(samples.x) // self.min_leaf + 1) * (24 * forests + 8 * outputs)
@@ -156,9 +156,7 @@ class ForestModel(OneByOneModel):
         return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(trees, count).take(groups, 1)
 
     def _rank_rows(self, x: np.ndarray) -> np.ndarray:
-        """Return each row's rank within each band (bands, rows). With random thresholds none are needed: it is
-        empty.
-        """
+        """Return each row's rank within each band (bands, rows), or an empty array if thresholds are random."""
         ranks = np.empty((x.shape[1] if self.search else 0, len(x)), np.uint32)
         if self.search:
             order = np.ascontiguousarray(x.T).argsort(1)
@@ -268,7 +266,7 @@ def _random_split(
         weight: For each of ``rows``, its fraction of the node's total weight.
         min_leaf: The fewest rows that each side must have.
         state: The state of the random generator.
-        gathered, lanes: Scratch space.
+        gathered, lanes: Arrays for temporary values, which are overwritten.
 
     Returns:
         The band (-1 if no split is allowed), the threshold, and whether any candidate band varies in the node.
@@ -351,7 +349,7 @@ def _best_split(
         centred: For each of ``rows`` and each output, ``weight`` times the deviation from the node's mean.
         weight: For each of ``rows``, its fraction of the node's total weight.
         min_leaf: The fewest rows that each side must have.
-        marks, slots: Scratch space.
+        marks, slots: Arrays for temporary values, used in sorting.
 
     Returns:
         The band (-1 if no split is allowed), the threshold, and whether any candidate band varies in the node.
@@ -388,9 +386,9 @@ def _best_split(
 def _sort_by_rank(ranks: Array, rows: Array, marks: Array, owners: Array, order: Array) -> None:
     """Write into ``order`` the positions in ``rows`` by ascending rank, in linear time.
 
-    One bit is set for each rank, and the bits are then read in order and cleared. ``marks`` holds the bits, followed
-    by one more bit for each 64-bit word that is in use. It is all zeros before and after. ``owners`` is scratch
-    space.
+    One bit is set for each rank, and the bits are then read in order and cleared. ``marks`` holds the bits, followed by
+    one more bit for each 64-bit word that is in use. It is all zeros before and after. ``owners`` is overwritten with
+    temporary values.
     """
     one = np.uint64(1)
     first = len(ranks) // 64 + 1  # where the bits for the words in use begin
@@ -478,6 +476,7 @@ def grow_trees(
                 tried += candidates
             links[tree, node, 0] = band
             thresholds[tree, node] = threshold
+            # A split explains the children's sums of squares minus that of the node itself.
             explained[parent_band] += squares
             explained[band] -= squares
             if band < 0:
@@ -504,7 +503,7 @@ def grow_trees(
 def add_votes(x: Array, links: Array, thresholds: Array, values: Array, voters: Array, votes: Array) -> None:
     """Add each tree's prediction for each row of ``x`` to ``votes`` (rows, outputs), in place.
 
-    A tree counts for a row only where ``voters`` (trees, rows) is True.
+    A tree is used for a row only where ``voters`` (trees, rows) is True.
     """
     for tree in range(len(links)):
         link = links[tree]
@@ -522,7 +521,7 @@ def add_votes(x: Array, links: Array, thresholds: Array, values: Array, voters: 
 
 @compiled
 def _set_pending(entry: Array, node: int, start: int, stop: int, band: int) -> None:
-    """Fill one entry of the stack of nodes that are still to be split. ``band`` is that of the node's parent."""
+    """Fill one entry of the list of nodes that are still to be split. ``band`` is that of the node's parent."""
     entry[0], entry[1], entry[2], entry[3] = node, start, stop, band
 
 

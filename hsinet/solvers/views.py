@@ -61,9 +61,10 @@ class Rows(NamedTuple):
 
 
 class ViewFit(NamedTuple):
-    """The fitted regression of one view. It predicts ``inputs @ weights + offset``.
+    """The fitted regression of one view (a pretreatment and range of the spectrum).
 
-    The inputs are the features ``(x - mean) * gain`` or, for a curved view, their kernel values against the support.
+    It predicts ``inputs @ weights + offset``. The inputs are the features ``(x - mean) * gain`` or, for a Matérn
+    kernel, their kernel values against the support rows.
     """
 
     mean: Tensor  # (features,)
@@ -87,7 +88,7 @@ def matern(x: Tensor, support: Tensor) -> Tensor:
 
 
 def fit_views(views: Sequence[View], treated: Mapping[Treatment, Tensor], rows: Rows) -> list[ViewFit]:
-    """Fit a ridge regression for each view of the spectra, and return the fits in the order of ``views``.
+    """Fit a ridge regression for each view (a pretreatment and range of the spectra), and return the fits in order.
 
     ``treated`` holds the training spectra (rows, columns) after each pretreatment. Similar views are solved in batches.
     """
@@ -118,7 +119,7 @@ def fit_views(views: Sequence[View], treated: Mapping[Treatment, Tensor], rows: 
 
 
 class _ViewBatch(NamedTuple):
-    """Views that are solved in one call."""
+    """Views (pretreatments and ranges of the spectra) whose regressions are solved in one call."""
 
     numbers: list[int]  # their positions in the list of all views, with the widest view first
     form: Form
@@ -126,7 +127,10 @@ class _ViewBatch(NamedTuple):
 
 
 def _plan_batches(views: Sequence[View], widths: Sequence[int], rows: Rows) -> list[_ViewBatch]:
-    """Group views of these feature counts into batches that suit the device, with the most costly batch first."""
+    """Group the views (pretreatments and ranges of the spectra) into batches that are solved in one call each.
+
+    ``widths`` are the views' numbers of features. The batches suit the device's memory, and the most costly is first.
+    """
     device = rows.y.device
     row_count = len(rows.y)
     similar: dict[tuple[Form, bool, object], list[int]] = {}
@@ -151,7 +155,11 @@ def _plan_batches(views: Sequence[View], widths: Sequence[int], rows: Rows) -> l
 
 
 def _choose_form(view: View, width: int, rows: Rows) -> Form:
-    """Return the quickest way to solve the ridge regression of a view that has ``width`` features."""
+    """Return the quickest way to solve the ridge regression of a view that has ``width`` features.
+
+    A view is one pretreatment and range of the spectra. ``primal`` solves by XᵀX, ``dual`` by the kernel among all
+    rows, and ``landmarks`` by the kernel against a sample of the rows.
+    """
     row_count = len(rows.y)
     has_landmarks = len(rows.support) < row_count
     if view.curved:
@@ -164,8 +172,8 @@ def _choose_form(view: View, width: int, rows: Rows) -> Form:
 def _fit_batch(views: Sequence[View], x: Tensor, widths: list[int], form: Form, rows: Rows) -> list[ViewFit]:
     """Fit a batch of views at every ridge penalty, and average each view's fits by their held-out errors.
 
-    ``x`` is (views, rows, features), padded with zeros beyond each view's entry in ``widths``. The views must be all
-    curved or all linear.
+    A view is one pretreatment and range of the spectra. ``x`` is (views, rows, features), padded with zeros beyond each
+    view's entry in ``widths``. The views must all have a Matérn kernel (``curved``), or all a linear kernel.
     """
     curved = views[0].curved
     strengths = x.new_tensor(STRENGTHS)
@@ -206,7 +214,7 @@ def _fit_batch(views: Sequence[View], x: Tensor, widths: list[int], form: Form, 
 
 
 def _remove_padding(padded: Tensor, widths: list[int]) -> Sequence[Tensor]:
-    """Split ``padded`` (views, features, ...) into one tensor per view, cut to that view's entry in ``widths``."""
+    """Split ``padded`` (fits, features, ...) into one tensor per fit, cut to that fit's entry in ``widths``."""
     lengths = [length for width in widths for length in (width, padded.shape[1] - width)]
     return padded.flatten(0, 1).split(lengths)[::2]
 
@@ -216,7 +224,7 @@ class GroupWhitening:
 
     Args:
         groups: (rows,) codes from 0.
-        grouped: For each view, whether to whiten it. Other views are returned unchanged.
+        grouped: For each view (version of the spectra) in a batch, whether to whiten it or leave it unchanged.
         like: A tensor with the dtype and device to use.
     """
 
@@ -232,15 +240,15 @@ class GroupWhitening:
             self.factors = {power: ((1 + sizes) ** power - 1) * per_row for power in (-0.5, 0.5)}
 
     def whiten(self, x: Tensor) -> Tensor:
-        """Transform the rows of ``x`` (views, ..., rows, columns) so that their errors become uncorrelated."""
+        """Transform the rows of ``x`` (batch, ..., rows, columns) so that their errors become uncorrelated."""
         return self._scale_means(x, -0.5)
 
     def unwhiten(self, x: Tensor) -> Tensor:
-        """Undo :meth:`whiten`."""
+        """Undo :meth:`whiten`: restore the correlation between the errors of a group's rows."""
         return self._scale_means(x, 0.5)
 
     def _scale_means(self, x: Tensor, power: float) -> Tensor:
-        """Multiply (views, ..., rows, columns) by (I + ZZᵀ) to this power, where Z marks each row's group."""
+        """Multiply (batch, ..., rows, columns) by (I + ZZᵀ) to this power, where Z marks each row's group."""
         if not self.factors:
             return x
         factors = self.factors[power]
@@ -250,8 +258,9 @@ class GroupWhitening:
 
 
 class Metric(NamedTuple):
-    """A learnt distance: the kernel is evaluated on ``(features * gain) @ axes``, or without ``axes`` if it is
-    empty.
+    """A learnt distance between spectra: the Euclidean distance between their ``(features * gain) @ axes``.
+
+    If ``axes`` has no columns, only ``gain`` is applied.
     """
 
     gain: Tensor  # (features,)
@@ -260,7 +269,7 @@ class Metric(NamedTuple):
 
 
 def learnt_kernel(x: Tensor, support: Tensor, curved: bool) -> Tensor:
-    """Return a learnt view's kernel (rows, support): Matérn 3/2 if ``curved``, else linear, plus 1 for an intercept."""
+    """Return the kernel (rows, support), Matérn 3/2 if ``curved`` and otherwise linear, plus 1 for an intercept."""
     return _matern_with_decay(x, support)[0] if curved else (x @ support.T).add_(1)
 
 
@@ -407,7 +416,7 @@ class LearntView(NamedTuple):
 
 
 class LearntFit(NamedTuple):
-    """The fitted Gaussian process of a learnt view: its metric, and its weights on the support rows."""
+    """A fitted Gaussian process: its learnt distance metric, and its weights on the kernel's training rows."""
 
     mean: Tensor  # (features,)
     gain: Tensor  # (features,)
@@ -427,7 +436,7 @@ class LearntFit(NamedTuple):
 
 
 class LearntProblem(NamedTuple):
-    """A learnt view with its training data, ready to be fitted."""
+    """A Gaussian process that learns its distance metric, with its pretreated training data, ready to be fitted."""
 
     view: LearntView
     x: Tensor  # (rows, features), treated
@@ -474,9 +483,7 @@ class LearntProblem(NamedTuple):
         return fit._replace(weights=self._solve_weights(fit, scaled.y, metric.noise))
 
     def _solve_weights(self, fit: LearntFit, y: Tensor, noise: Tensor) -> Tensor:
-        """Return the Gaussian process's weights (support, outputs) for centred targets ``y``, in the metric of
-        ``fit``.
-        """
+        """Return the Gaussian process's weights (support, outputs) for centred ``y``, using the metric of ``fit``."""
         points = fit.points(self.x)
         whiten = self._whitener()
         curved = self.view.curved
