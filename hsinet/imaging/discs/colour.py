@@ -32,6 +32,7 @@ def wood_colours(image: np.ndarray, pith: complex) -> np.ndarray:
     near = image[max(0, row - reach) : row + reach, max(0, column - reach) : column + reach]
     step = 1 + reach // 16
     median = np.median(near[::step, ::step], axis=(0, 1))
+    # No band is divided by less than 5% of the brightest band.
     median = np.maximum(median, 0.05 * median.max() + 1e-30)
     logs = np.log(np.maximum(image / median, 0) + np.float32(_LOG_OFFSET))
     count = len(median)
@@ -52,6 +53,7 @@ def robust_whitening(deviations: np.ndarray, min_sd: np.ndarray | float) -> np.n
     each channel's variance.
     """
     ridge = np.diag(np.broadcast_to(min_sd, deviations.shape[1]) ** 2)
+    # 1.48 × the median absolute deviation estimates a standard deviation.
     covariance = np.diag((1.48 * np.median(np.abs(deviations), axis=0)) ** 2)
     for _ in range(3):
         matrix = np.linalg.inv(np.linalg.cholesky(covariance + ridge)).T
@@ -66,11 +68,12 @@ def find_defects(
 ) -> np.ndarray:
     """A (lines, samples) mask of the cracks, knots and stains in a stem disc.
 
-    Each pixel is compared with its own tissue, heartwood or sapwood. A pixel that looks like the other tissue is sound.
+    Each pixel is compared with its own tissue, heartwood or sapwood. A pixel that looks like the other tissue is no
+    defect.
 
     Args:
         colours: The image, from ``wood_colours``.
-        rings: The image's ``ring_strength``.
+        rings: The image's ``ring_strength``: near 1 on growth rings, and near −1 on radial cracks.
         pith: The pith, as x + iy.
         wood: The mask of all the wood.
         heart: The mask of the heartwood.
@@ -108,6 +111,7 @@ def find_defects(
             radius=_relative_radius(downsample(wood * 1.0, factor) > 0.5, upsample_point(pith, 1 / factor)),
             gap=gap,
         )
+        # A stain starts where the score exceeds the limit, and spreads over neighbours above 60% of the limit.
         stains = ndimage.binary_propagation(stain_score > limit, mask=stain_score > 0.6 * limit)
         defects |= upsample_mask(stains, factor, wood.shape)
     return ndimage.binary_dilation(defects) & wood
@@ -116,10 +120,12 @@ def find_defects(
 def _stain_score(
     blurred: np.ndarray, judged: np.ndarray, heart: np.ndarray, radius: np.ndarray, gap: np.ndarray
 ) -> np.ndarray:
-    """The ``_anomaly_score`` of blurred residual colours, or the lower score after removing their radial trend.
+    """Score each pixel of a blurred stem disc as a possible stain, in standard deviations from sound wood.
 
-    A tissue's core may be darker than its edge, so a stain must also differ from wood of the same age. ``radius``
-    is each pixel's ``_relative_radius``. ``blurred`` is changed in place.
+    The score is the lower of two values of ``_anomaly_score``: before and after the trend from pith to bark is removed.
+    A tissue's inner part may be darker than its edge, so a stain must also differ from wood of the same age. The trend
+    is subtracted from ``blurred`` in place. ``radius`` runs from 0 at the pith to 1 at the wood's edge. The other
+    arguments are those of ``_anomaly_score``.
     """
     with_trend = _anomaly_score(blurred, judged, heart, gap)
     for tissue in (judged & heart, judged & ~heart):
@@ -150,6 +156,7 @@ def _anomaly_score(
         towards = to_other @ matrix
         whitened -= np.clip(whitened @ towards / (towards @ towards + 1e-9), 0, 1)[:, None] * towards
         distance = np.sqrt(np.einsum("ij,ij->i", whitened, whitened))
+        # Noise alone gives a distance of about √channels, which is shifted to 1.
         anomaly[tissue] = np.maximum(np.abs(whitened[:, 0]), distance - math.sqrt(len(gap)) + 1)
     return anomaly
 
@@ -179,9 +186,11 @@ def _latewood_allowance(
 ) -> np.ndarray:
     """A factor from 1 to 2.5 at each pixel, which raises the limit for defects where dark latewood is likely.
 
-    Latewood runs along the rings (``rings`` is high), or raises ``anomaly`` all round the pith at one radius.
+    Latewood is the dark part of a growth ring. It runs along the rings, where the ring strength ``rings`` is high. Or
+    it raises ``anomaly`` (standard deviations from sound wood) all round the pith at one radius.
     """
     y, x = np.ogrid[: wood.shape[0], : wood.shape[1]]
+    # Zones are circular bands round the pith, about 11 in a whole disc.
     zone = (np.hypot(x - pith.real, y - pith.imag) / math.sqrt(wood.sum() + 1) * 20).astype(int)
     counts = np.bincount(zone[wood], minlength=zone.max() + 1)
     sums = np.bincount(zone[wood], np.minimum(anomaly[wood], 4), minlength=zone.max() + 1)

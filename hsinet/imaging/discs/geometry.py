@@ -21,8 +21,9 @@ def downsample(image: np.ndarray, factor: int) -> np.ndarray:
 
 
 def upsample_point(point: complex, factor: float) -> complex:
-    """Convert a point x + iy from an image downsampled by ``factor`` to the full image. ``1 / factor`` converts
-    back.
+    """Convert a point x + iy from an image downsampled by ``factor`` to the full image.
+
+    Pass ``1 / factor`` to convert in the other direction.
     """
     return point * factor + (factor - 1) / 2 * (1 + 1j)
 
@@ -48,8 +49,9 @@ def outline(pith: complex, radii: np.ndarray) -> np.ndarray:
 
 
 def outline_to_radii(points: np.ndarray, pith: complex, count: int) -> np.ndarray:
-    """Convert a (points, 2) polygon to its distances from ``pith`` on ``count`` evenly spaced rays; at least 1
-    pixel.
+    """Convert a (points, 2) polygon to its distances from ``pith`` on ``count`` evenly spaced rays.
+
+    Each distance is at least 1 pixel.
     """
     offset = points @ [1, 1j] - pith
     return np.maximum(
@@ -97,8 +99,8 @@ def best_closed_path(score: np.ndarray, stiffness: float, reach: int = 3) -> np.
     """Find the smooth closed path with the highest score through an (angles, steps) array, by dynamic programming.
 
     The path picks one column in each row, and returns from the last row to the first. It maximises the sum of
-    ``score`` minus ``stiffness`` × the squared moves between rows. No move exceeds ``reach`` columns. Its column in
-    the first row is fixed beforehand, by an open path that runs half a turn each way.
+    ``score`` minus ``stiffness`` × the squared moves between rows. No move exceeds ``reach`` columns. The first row's
+    column is chosen first, from the best path that need not close and has that row in its middle.
 
     Returns:
         (angles,) the column in each row.
@@ -121,8 +123,9 @@ def trace_boundary(radii: np.ndarray, score: np.ndarray, stiffness: float, reach
 
 
 def smooth_circular(values: np.ndarray, degrees: float) -> np.ndarray:
-    """Smooth values whose first axis goes once round a circle, by a Gaussian with a standard deviation in
-    ``degrees``.
+    """Smooth values whose first axis goes once round a circle, with a Gaussian filter.
+
+    ``degrees`` is the filter's standard deviation.
     """
     return ndimage.gaussian_filter1d(values, degrees * len(values) / 360, axis=0, mode="wrap", truncate=3)
 
@@ -135,7 +138,7 @@ def _best_path(score: np.ndarray, cost: np.ndarray) -> np.ndarray:
     reach = len(cost) // 2
     padded = np.full((len(score), score.shape[1] + 2 * reach), -np.inf)
     padded[:, reach:-reach] = score
-    # Both are views of `padded`, which comes to hold the best total of any path that ends in each cell.
+    # `best` and `moves` share the memory of `padded`. The loop stores there the best total of a path to each cell.
     best = padded[:, reach:-reach]
     moves = sliding_window_view(padded, score.shape[1], axis=1)
     costs = cost[:, None]
@@ -161,14 +164,14 @@ def polygon_mask(outline: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def mean_distance(first: np.ndarray, second: np.ndarray) -> float:
-    """The mean distance between two (points, 2) polygons, in pixels: from each one's points to the other, averaged."""
+    """The mean distance between two (points, 2) polygons, in pixels: the average of both directions."""
     return (
         float(_distances_to_outline(first, second).mean() + _distances_to_outline(second, first).mean()) / 2
     )
 
 
 def cut_rays(points: np.ndarray, pith: complex, count: int) -> np.ndarray:
-    """A mask of those of ``count`` rays from the pith that end on a long, straight side of the polygon ``points``.
+    """Mark which of ``count`` rays from the pith end on a long, straight side of the wood's outline ``points``.
 
     Such a side is a sawn face or the image's border, and not the natural edge of the stem.
     """
@@ -180,7 +183,7 @@ def cut_rays(points: np.ndarray, pith: complex, count: int) -> np.ndarray:
     angles = 2 * np.pi * np.arange(count) / count
     cut = np.zeros(count, bool)
     for first, last in pairwise(corners):
-        if abs(last - first) > 0.75 * radius:
+        if abs(last - first) > 0.75 * radius:  # a long side
             side_angle = np.angle((last - pith) / (first - pith)) % (2 * np.pi)
             cut |= (angles - np.angle(first - pith)) % (2 * np.pi) <= side_angle
     return cut
@@ -199,6 +202,7 @@ def roundness(outline: np.ndarray) -> float:
     log_radii = np.log(np.abs(offset) + 1e-9)
     residuals = log_radii - design @ np.linalg.lstsq(design, log_radii)[0]
     mean_residual = np.average(np.abs(residuals), weights=weights)
+    # A mean misfit of up to 3.5% of the radius gives 1, and one of 7% or more gives 0.
     return float(np.clip(2 - mean_residual / 0.035, 0, 1))
 
 

@@ -27,15 +27,13 @@ _WINDOW = 0.14  # of the radius: the wood compared on either side of a path, eno
 _RANGE = (0.1, 0.97)  # of the radius: where the boundary may lie
 _PROFILE_STARTS = 3  # starting circles that are taken from the radial profile
 _THIN_RING = 0.93  # of the radius: one more starting circle, for a thin rim of sapwood
-_CUT_RAY_SCORE = (
-    1.0  # half a full change; on a cut ray with less, the boundary is taken to lie beyond the cut
-)
-_NOISE_FLOOR = (
-    0.003  # the least standard deviation in log units, so that tiny changes in a noiseless image stay small
-)
+# Half of the change from heartwood to sapwood. If a cut ray shows less, the boundary is taken to lie beyond the cut.
+_CUT_RAY_SCORE = 1.0
+# The smallest standard deviation, in log units, so that tiny changes in an image without noise stay small.
+_NOISE_FLOOR = 0.003
 _FAINT = 0.6  # times min_contrast: enough for a boundary that has every other sign of heartwood
-_STRICT = 1.5  # times min_contrast: needed on a piece of a disc, or round a small core
-_MAX_BULGE = 0.14  # of the radius: the lobes of true heartwood reach less far beyond its narrow side
+_STRICT = 1.5  # times min_contrast: needed on a piece of a disc, or round a small heartwood
+_MAX_BULGE = 0.14  # of the radius: the distance of true heartwood's boundary from the pith varies by less
 _DARK_CORE = 0.2  # log brightness: inner wood that is this much darker than the outer may be heartwood
 Verdict = Literal["heartwood", "none", "unsure"]
 
@@ -61,9 +59,10 @@ class _Discriminant:
     channels: int
 
     def weights(self, penalise_extremes: bool = True) -> np.ndarray:
-        """A weight for each sample: 1 for wood, falling to 0 for outliers that are like neither tissue.
+        """A weight for each pixel sample: 1 for wood, falling to 0 for outliers unlike both heartwood and sapwood.
 
-        With ``penalise_extremes``, a score far beyond ±1 also makes a sample an outlier.
+        A score of 1 is heartwood and −1 is sapwood. With ``penalise_extremes``, a score far beyond these also makes a
+        sample an outlier.
         """
         excess = penalise_extremes * self.separation * np.maximum(np.abs(self.score) - 1, 0)
         limit = (self.channels**0.5 + 3) ** 2 + self.separation**2 / 4
@@ -71,7 +70,10 @@ class _Discriminant:
 
     @property
     def stiffness_factor(self) -> float:
-        """A factor from 0.1 to 1 on a path's stiffness. Well separated tissues let the path follow every lobe."""
+        """A factor from 0.1 to 1 on the penalty for bends in the heartwood's boundary.
+
+        It is small if heartwood and sapwood differ clearly, so that the boundary can follow every lobe.
+        """
         return float(np.clip(1.5 / self.separation, 0.1, 1))
 
 
@@ -80,9 +82,11 @@ def find_heartwood(
 ) -> Heartwood:
     """Find the most likely heartwood boundary in a stem disc. ``judge_heartwood`` decides whether it is real.
 
+    A boundary is fitted from each of several starting circles, and the best one is refined at full resolution.
+
     Args:
         colours: The image, from ``wood_colours``.
-        rings: The image's ``ring_strength``.
+        rings: The image's ``ring_strength``: near 1 on growth rings, and near −1 on radial cracks.
         pith: The pith, as x + iy.
         outer: (angles,) the radii of the wood's outer edge, in pixels.
         cut: (angles,) true for rays that end on a sawn face or the image's border, which heartwood may reach.
@@ -101,6 +105,7 @@ def find_heartwood(
     if cut.mean() > 0.9:  # the stem's own edge is not in view, so all rays are needed as evidence
         cut[:] = False
 
+    # Each start is a circle's radius and a gap to skip on both sides of it, in steps along a ray.
     starts = [(start, 0) for start in _starting_radii(values[~cut])]
     starts.append((steps // 2, steps // 4))  # the inner wood against the outer, for a gradual boundary
     starts.append((int(_THIN_RING * steps), 0))
@@ -123,7 +128,8 @@ def find_heartwood(
 def _candidate_score(candidate: Heartwood) -> float:
     """The score that ranks candidate heartwood boundaries: their contrast, reduced near the pith or the bark.
 
-    A clear boundary there is more likely the edge of a paper label, or of the bark.
+    The contrast says how clearly the colour changes at a boundary. A clear boundary near the pith is more likely the
+    edge of a paper label, and one near the bark is more likely the bark's edge.
     """
     radius = candidate.relative_radius
     return min(candidate.contrast, CLEAR_CONTRAST) * min(radius / 0.3, (1.15 - radius) / 0.3, 1)
@@ -132,7 +138,8 @@ def _candidate_score(candidate: Heartwood) -> float:
 def _surrounds_paper_label(path: np.ndarray, brightness: np.ndarray, rings: np.ndarray) -> bool:
     """Whether a path round the pith encloses a small, pale patch without growth rings, which is a paper label.
 
-    ``path`` is a step on each ray. ``brightness`` and the ring strength ``rings`` are (angles, steps) polar samples.
+    ``brightness`` and the ring strength ``rings`` are (angles, steps) samples along rays from the pith. ``path`` is
+    the index of one sample on each ray.
     """
     steps = np.arange(rings.shape[1])
     inner = steps < 0.7 * path[:, None]
@@ -156,7 +163,11 @@ def _illumination_gradient(brightness: np.ndarray) -> np.ndarray:
 
 
 def _starting_radii(values: np.ndarray) -> list[int]:
-    """The steps at which the median radial profile of (angles, steps, channels) samples changes most, best first."""
+    """Choose the radii of the circles from which the search for the heartwood's boundary starts.
+
+    ``values`` is (angles, steps, channels) colours along rays from the pith. The result is the indices of the steps at
+    which the median ray changes most, with the largest change first.
+    """
     _, steps, channels = values.shape
     smooth = ndimage.uniform_filter1d(values[::2], max(2, round(_WINDOW * steps / 2)), axis=1)
     profile = np.median(smooth, axis=0)
@@ -170,6 +181,9 @@ def _starting_radii(values: np.ndarray) -> list[int]:
 
 def _fit_boundary(values: np.ndarray, cut: np.ndarray, start: int, gap: int) -> Heartwood:
     """Fit a heartwood boundary to polar samples, beginning with a circle, and measure the evidence for it.
+
+    Two rounds each fit a linear discriminant to the colours on both sides of the boundary, and then move the boundary
+    to where the discriminant changes most. A *step* is the index of a sample along a ray from the pith.
 
     Args:
         values: (angles, steps, channels) colours.
@@ -193,6 +207,7 @@ def _fit_boundary(values: np.ndarray, cut: np.ndarray, start: int, gap: int) -> 
         change = _radial_change(np.clip(discriminant.score, -2.5, 2.5), discriminant.weights())
         # The two tissues are 2 apart. A larger change is probably a defect, so its excess counts little.
         score = np.where(_allowed_steps(steps), np.minimum(change, 2 + 0.3 * (change - 2)), -9)
+        # A ray that ends on a cut may be all heartwood, so its last steps get a fixed score.
         score[cut, -2:] = _CUT_RAY_SCORE - 1e-3, _CUT_RAY_SCORE
         stiffness = discriminant.stiffness_factor * 0.3 * angles / 120 * (100 / steps) ** 2
         path = best_closed_path(score, stiffness, reach=5)
@@ -202,9 +217,11 @@ def _fit_boundary(values: np.ndarray, cut: np.ndarray, start: int, gap: int) -> 
 def _measure_boundary(
     path: np.ndarray, rays: np.ndarray, discriminant: _Discriminant, brightness: np.ndarray
 ) -> Heartwood:
-    """Measure the evidence that ``path``, a step on each ray, is the boundary of heartwood.
+    """Measure the evidence that a closed ``path`` round the pith is the boundary of heartwood.
 
-    Only the rays with the indices ``rays`` count. ``brightness`` is (angles, steps), on a log scale.
+    ``brightness`` is (angles, steps) log brightness along rays from the pith, and ``path`` is the index of one step on
+    each ray. Only the rays with the indices ``rays`` are used. The main evidence is the contrast: the change of colour
+    on the path, in standard deviations of the changes elsewhere.
     """
     steps = brightness.shape[1]
     change = _radial_change(discriminant.score, discriminant.weights(penalise_extremes=False))
@@ -220,9 +237,8 @@ def _measure_boundary(
     lasting_change = np.median(discriminant.score[rays][inner]) - np.median(discriminant.score[rays][outer])
     height = min(np.median(on_path) - max(trend, 0), lasting_change)
     relative_radius = float(path[rays].mean() / steps)
-    length_factor = min(
-        (relative_radius - 0.05) / 0.25, 1
-    )  # a short path finds a change more easily by chance
+    # A short path finds a change more easily by chance, so its contrast is reduced.
+    length_factor = min((relative_radius - 0.05) / 0.25, 1)
     return Heartwood(
         path,
         contrast=float(length_factor * height / robust_sd),
@@ -240,6 +256,7 @@ def _refine_boundary(
     ``boundary`` and the wood's edge ``outer`` are (angles,) radii in pixels, as is the result. The two tissues'
     colours are estimated on the rays that are true in ``visible``.
     """
+    # 49 positions on each ray, within 7% of the mean radius (at least 3 pixels) of the present boundary.
     moves = np.arange(-24, 25)
     radii = boundary[:, None] + moves / 24 * max(3, 0.07 * outer.mean())
     radii = np.clip(radii, 0.5, np.maximum(outer[:, None] - 1, 0.5))
@@ -256,6 +273,7 @@ def _refine_boundary(
     )
     vote = np.clip(position - (heart_level + sap_level)[:, None] / 2, -1, 1) * weights
     sharpness = np.pad(vote[:, :-4] - vote[:, 4:], ((0, 0), (2, 2)))
+    # A good position has heartwood inside it, a sharp change at it, and is near the present boundary.
     score = vote.cumsum(1) - vote / 2 + 2 * sharpness - 0.003 * moves**2
     return smooth_circular(
         trace_boundary(radii, score, stiffness=2 * discriminant.stiffness_factor, reach=4), 1.5
@@ -280,9 +298,10 @@ def _fit_discriminant(values: np.ndarray, inner: np.ndarray, outer: np.ndarray) 
 
 
 def _radial_change(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """An edge filter along the rays of (rows, steps) values: the weighted mean before each step minus that from it on.
+    """Measure how much (rays, steps) ``values`` fall at each step along rays from the pith, as an edge filter.
 
-    Each mean reaches over ``_WINDOW`` of the ray. ``weights`` has the shape of ``values``.
+    The result is the weighted mean just inside each step minus the weighted mean just outside it. Each mean covers the
+    share ``_WINDOW`` of the ray. ``weights`` has the shape of ``values``.
     """
     steps = values.shape[1]
     lag = (np.arange(steps)[:, None] + 0.5 - np.arange(steps)) / (_WINDOW * steps)
@@ -305,7 +324,10 @@ def judge_heartwood(
     is_rgb: bool,
     min_contrast: float,
 ) -> Verdict:
-    """Decide whether a candidate boundary is ``"heartwood"``, the disc has ``"none"``, or this is ``"unsure"``.
+    """Decide whether a stem disc has heartwood: the answer is ``"heartwood"``, ``"none"`` or ``"unsure"``.
+
+    The main evidence is the candidate boundary's contrast: its change of colour, in standard deviations of the changes
+    elsewhere. A piece of a disc, or a small heartwood, needs more contrast.
 
     Args:
         candidate: The most likely boundary.
@@ -318,6 +340,7 @@ def judge_heartwood(
     is_whole_disc = cut.mean() < 0.25
     needed = min_contrast * (1 if is_whole_disc and candidate.relative_radius > 0.25 else _STRICT)
     is_possible = candidate.contrast >= _FAINT * min_contrast and (candidate.darker or not is_rgb)
+    # In a photograph, a faint boundary is enough if it is wide, and at least 85% of the rays show it.
     has_other_signs = (
         is_whole_disc and is_rgb and candidate.relative_radius > 0.6 and candidate.support >= 0.85
     )
@@ -330,8 +353,8 @@ def judge_heartwood(
 def _has_bulge(relative_radii: np.ndarray, cut: np.ndarray) -> bool:
     """Whether part of a boundary lies much nearer to the bark than the rest, which suggests a patch of wet sapwood.
 
-    ``relative_radii`` is (angles,), as shares of the wood's radius. Rays near those that are true in ``cut`` are
-    ignored.
+    ``relative_radii`` is (angles,), as shares of the wood's radius. ``cut`` marks the rays that end on a sawn face or
+    the image's border. They and their neighbours are ignored.
     """
     relative_radii = relative_radii[smooth_circular(cut * 1.0, 5) < 0.05]
     return bool(len(relative_radii) and np.ptp(np.quantile(relative_radii, [0.25, 0.95])) > _MAX_BULGE)

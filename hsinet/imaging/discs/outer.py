@@ -28,9 +28,8 @@ _PALETTE_SIZE = 32  # colours, in the histograms of disc and background
 _COLOUR_BANDWIDTH = 0.05  # in log units; the standard deviation of the kernel that smooths those histograms
 _HUE_WEIGHT = 3  # a change of hue counts more than one of brightness, which uneven light also causes
 _THUMBNAIL_SIDE = 110  # pixels along the longer side
-_BARK_DARKER = (
-    0.28  # log brightness by which bark is darker than the wood beside it; more if the rings are strong
-)
+# The log brightness by which bark is darker than the wood beside it. More is needed if the rings are strong.
+_BARK_DARKER = 0.28
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +69,12 @@ def ray_count(radius: float) -> int:
 def _exclude_bark(colours: np.ndarray, pith: complex, rim: np.ndarray, silhouette: Silhouette) -> np.ndarray:
     """Move a disc's boundary ``rim`` inwards past the bark, and return the new (angles,) radii.
 
-    Bark is whatever is much darker than the wood just inside it, or has another hue.
+    Bark is whatever is much darker than the wood just inside it, or has another hue. ``silhouette`` says which colours
+    belong to the background.
     """
     mean_radius = rim.mean()
-    shares = np.linspace(
-        0.6, 1.06 + 1 / mean_radius, int(np.clip(0.7 * mean_radius, 32, 128))
-    )  # of each radius
+    # Sample each ray from 60% of its radius to just beyond the rim.
+    shares = np.linspace(0.6, 1.06 + 1 / mean_radius, int(np.clip(0.7 * mean_radius, 32, 128)))
     radii = rim[:, None] * shares
     values, in_image = sample_polar(colours, pith, radii)
 
@@ -94,7 +93,7 @@ def _exclude_bark(colours: np.ndarray, pith: complex, rim: np.ndarray, silhouett
     unlike_wood = np.linalg.norm((values - wood) @ matrix, axis=-1)
 
     # A pale rim is normally thin sapwood. It can be bark only in the infrared, where wet sapwood is dark, and
-    # the outer wood then differs from the core.
+    # the outer wood then differs from the wood near the pith.
     core_samples, _ = sample_polar(colours, pith, np.outer(rim[::4], np.linspace(0.1, 0.3, 6)))
     core = np.median(core_samples, axis=(0, 1))
     pale = darker < -0.3
@@ -111,7 +110,7 @@ def _exclude_bark(colours: np.ndarray, pith: complex, rim: np.ndarray, silhouett
 def _snap_to_edge(colours: np.ndarray, pith: complex, boundary: np.ndarray) -> np.ndarray:
     """Move a boundary's (angles,) radii by at most 1.5 pixels, to the steepest change of colour.
 
-    A change to darker is preferred, which is that from wood to bark and not that from bark to a white tray.
+    A change that is darker outwards is preferred, to find the edge from wood to bark and not from bark to a white tray.
     """
     radii = smooth_circular(boundary, 1.5)[:, None] + np.linspace(-2, 2, 17)
     values, _ = sample_polar(colours, pith, radii)
@@ -132,12 +131,13 @@ def _find_silhouette(
     Args:
         pith: A point well inside the wood, as x + iy in the thumbnail's pixels.
         colours: The thumbnail of ``wood_colours``.
-        rings: The thumbnail of ``ring_strength``.
+        rings: The thumbnail of ``ring_strength``, which is near 1 on growth rings.
         texture: The thumbnail of the amount of fine detail.
     """
     y, x = np.indices(rings.shape)
     distance = np.abs(x + 1j * y - pith) / min(rings.shape)
     rings = ndimage.gaussian_filter(rings, 1)
+    # The wood near the pith sets the scale for ring strength and for fine detail.
     clarity = max(float(np.quantile(rings[distance < 0.25], 0.6)), 0.05)
     smooth = ndimage.maximum_filter(texture, 3) < 0.15 * np.median(texture[distance < 0.25])
     cues = _SilhouetteCues(pith, colours, np.clip(rings / clarity, 0, 1), clarity, smooth, distance)
@@ -170,10 +170,15 @@ class _SilhouetteCues:
     distance: np.ndarray  # from the pith, as a share of the image's shorter side
 
     def search(self, search_area: np.ndarray) -> Silhouette:
-        """Find the disc's silhouette inside the mask ``search_area``, whose border is mostly background."""
+        """Find a stem disc's outline, with its bark, inside the mask ``search_area``, whose border is mostly background.
+
+        As in GrabCut, two steps alternate for up to three rounds: estimate the colour histograms of disc and
+        background, and trace the closed outline that separates them best. On a cluttered background, growth rings are
+        evidence too.
+        """
         shape = search_area.shape
         rim = _border_band(search_area)
-        # A smooth area that touches the border is surely background. Without one, the rings must decide.
+        # A smooth area that touches the border is surely background. Without one, the growth rings are used.
         plain = ndimage.binary_propagation(self.smooth & rim, mask=self.smooth)
         uncertainty = max(1 - plain[rim].mean() / 0.08, 0)
         clutter = uncertainty * _border_clutter(self.colours, rim)
@@ -232,7 +237,10 @@ def _border_clutter(colours: np.ndarray, rim: np.ndarray) -> float:
 
 
 def _weight_hues(colours: np.ndarray) -> np.ndarray:
-    """Multiply the hue channels of (..., channels) colours by ``_HUE_WEIGHT``. Channel 0, brightness, is unchanged."""
+    """Multiply the hue channels of (..., channels) colours by ``_HUE_WEIGHT``. Channel 0, brightness, is unchanged.
+
+    Uneven light changes the brightness too, so a change of hue is the better evidence of another material.
+    """
     return colours * np.array([1, *[_HUE_WEIGHT] * (colours.shape[-1] - 1)], np.float32)
 
 

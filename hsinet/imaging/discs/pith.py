@@ -28,6 +28,7 @@ def grain_directions(brightness: np.ndarray) -> np.ndarray:
     """
     x, y = (ndimage.gaussian_filter(brightness, 0.6, order=order) for order in ((0, 1), (1, 0)))
     magnitude = np.hypot(x, y)
+    # Strong gradients are scaled to a length near 1, and weak ones to a length near 0.
     gradient = (x + 1j * y) / (magnitude + np.float32(np.quantile(magnitude[::2, ::2], 0.6) + _MIN_GRADIENT))
     return ndimage.gaussian_filter(gradient**2, 1, truncate=2)
 
@@ -45,8 +46,9 @@ def ring_strength(directions: np.ndarray, pith: complex) -> np.ndarray:
 def find_pith(directions: np.ndarray) -> complex:
     """Locate the pith, as x + iy, from a disc's ``grain_directions``.
 
-    Every pixel votes for the centres that its direction agrees with. The winner is then refined by fits to smaller
-    and smaller neighbourhoods.
+    ``directions`` is the complex direction across the grain at each pixel. Every pixel votes for the centres that its
+    direction agrees with, as in a Hough transform. The centre with most votes is then refined by fits to smaller and
+    smaller neighbourhoods.
     """
     factor = math.ceil(max(directions.shape) / _CELLS)
     unit = directions / (np.abs(directions) + 1e-9)
@@ -69,7 +71,8 @@ def find_pith(directions: np.ndarray) -> complex:
 def _voting_kernels() -> np.ndarray:
     """The Fourier transforms of the grain directions expected round a pith, with which ``find_pith`` convolves.
 
-    The shape is (ring shapes, harmonics, 2 × cells, 2 × cells). Cells near the pith have more weight.
+    The shape is (ring shapes, harmonics, 2 × cells, 2 × cells). A cell is a block of pixels. Cells near the pith
+    have more weight.
     """
     steps = fft.fftfreq(2 * _CELLS, 0.5 / _CELLS).astype(np.float32)
     offset = steps + 1j * steps[:, None]
@@ -124,6 +127,7 @@ def _refine_pith(
         residual = (
             np.angle(np.concatenate([observed * normal.conj() ** 2, -observed * offset.conj() ** 2])) / 2
         )
+        # A pixel whose direction is wrong by much more than 0.25 radians gets almost no weight.
         weight = np.concatenate([prior_weight, _RAY_WEIGHT * prior_weight]) * np.exp(
             -0.5 * (residual / 0.25) ** 2
         )
@@ -131,6 +135,6 @@ def _refine_pith(
         update = np.linalg.solve((jacobian * weight) @ jacobian.T + damping, jacobian @ (weight * residual))
         pith += complex(*update[:2])
         oval += complex(*update[2:])
-        oval /= max(1, abs(oval) / 0.6)
+        oval /= max(1, abs(oval) / 0.6)  # limit the ellipticity to 0.6
     lines, samples = directions.shape
     return complex(np.clip(pith.real, 0, samples - 1), np.clip(pith.imag, 0, lines - 1)), oval

@@ -74,8 +74,9 @@ def find_disc(
         image: (lines, samples, bands) on any scale, with NaN where unusable. 16 bands are enough.
         pith: (x, y) in pixels.
         outer: The (points, 2) outline of the wood.
-        heartwood: The (points, 2) outline of the heartwood. One without points means that there is no heartwood.
-        min_contrast: How many times the wood's other changes of colour the heartwood's boundary must show.
+        heartwood: The (points, 2) outline of the heartwood. An empty outline means that there is no heartwood.
+        min_contrast: The change of colour that the heartwood's boundary needs, in standard deviations of the wood's
+            other changes.
         defect_limit: How many standard deviations from sound wood make a pixel a defect. None finds no defects.
     """
     image, no_data = _fill_missing(np.asarray(image, np.float32))
@@ -139,6 +140,7 @@ def _find_pith_and_edge(
     colours = wood_colours(image, origin)
     edge = outline(origin, find_outer_edge(colours, rings, origin)) if outer is None else outer
     radii = np.abs(edge @ [1, 1j] - centre)
+    # Keep the pith if it was given, or if the disc is whole and the pith is not close to the edge.
     if pith is not None or (middle is None and radii.min() >= 0.1 * radii.max()):
         return centre, colours, edge
     wood = ndimage.binary_erosion(polygon_mask(edge, image.shape))
@@ -152,9 +154,11 @@ def _find_pith_and_edge(
 def _shows_grain(directions: np.ndarray, rings: np.ndarray, wood: np.ndarray) -> bool:
     """Whether the grain under the mask ``wood`` follows rings or rays about the pith more than noise would.
 
-    ``directions`` are the image's ``grain_directions``, and ``rings`` is their ``ring_strength``.
+    ``directions`` is the complex direction across the grain at each pixel, from ``grain_directions``. ``rings`` is
+    its agreement with circles round the pith: near 1 on growth rings, and near −1 on radial cracks.
     """
     clarity = np.abs(directions[wood]) + 1e-6
+    # The first sum responds to rings, and the second to rings and rays alike. In noise, both grow as √pixels.
     evidence = max(rings[wood].sum(), (2 * rings[wood] ** 2 / clarity - clarity).sum())
     return bool(evidence > 3 * np.sqrt(max(wood.sum(), 1)))
 
@@ -162,7 +166,7 @@ def _shows_grain(directions: np.ndarray, rings: np.ndarray, wood: np.ndarray) ->
 def _centre_of_partial_disc(rings: np.ndarray, pith: complex) -> complex | None:
     """The centre of the area with growth rings, if it lies to one side of the pith, as in a half disc or a wedge.
 
-    Returns None for a whole disc. ``rings`` is the image's ``ring_strength``.
+    Returns None for a whole disc. ``rings`` is the image's ``ring_strength``, which is near 1 on growth rings.
     """
     factor = max(1, max(rings.shape) // 64)
     smoothed = ndimage.gaussian_filter(downsample(rings, factor), 1.5)
@@ -174,7 +178,10 @@ def _centre_of_partial_disc(rings: np.ndarray, pith: complex) -> complex | None:
 
 
 def _core_darkening(colours: np.ndarray, pith: complex, edge: np.ndarray) -> float:
-    """How much darker a disc's inner wood is than its outer wood, in log brightness. ``edge`` holds its radii."""
+    """How much darker a stem disc's inner wood is than its outer wood, in log brightness.
+
+    ``edge`` is the (angles,) radii of the wood's edge. Inner wood lies at 10–35% of the radius, and outer at 65–90%.
+    """
     inner, outer = (
         np.median(sample_polar(colours[..., :1], pith, np.outer(edge, shares))[0])
         for shares in (np.linspace(0.1, 0.35, 8), np.linspace(0.65, 0.9, 8))
@@ -196,9 +203,10 @@ def _fill_missing(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _edge_visibility(colours: np.ndarray, pith: complex, edge: np.ndarray) -> tuple[float, float]:
-    """Two shares of a disc's outer edge: that across which the colour changes, and that on the image's border.
+    """Measure how much of a stem disc's outer edge can be seen. ``edge`` is its (angles,) radii from ``pith``.
 
-    ``edge`` holds the (angles,) radii from ``pith``.
+    Returns two shares of the edge, from 0 to 1: the share where the colour outside clearly differs from the wood
+    inside, and the share that lies on the image's border.
     """
     offsets = np.linspace(1, 2 + 0.1 * edge.mean(), 6)
     inner, _ = sample_polar(colours, pith, edge[:, None] - offsets)
@@ -230,15 +238,17 @@ class DiscRoi:
     def __call__(self, scan: Scan, corrections: Corrections) -> Segmentation:
         """Label a disc's heartwood and sapwood, without defects, using any pith or outline that a reviewer moved.
 
-        If ``judge_heartwood`` is unsure, the scan gives no spectra until a reviewer accepts it or draws the
-        heartwood.
+        If it is unclear which wood is heartwood, the scan gives no spectra until a reviewer accepts it or draws the
+        heartwood. Raises ``InputError`` if the scan shows no disc.
         """
         image, factor, origin = _search_image(scan)
 
         def to_image(points: Any) -> np.ndarray | None:
+            """Convert (x, y) points from the scan's pixels to those of the reduced image. None stays None."""
             return None if points is None else (np.reshape(points, (-1, 2)) - origin) / factor
 
         def to_scan(points: np.ndarray | None) -> np.ndarray | None:
+            """Convert (x, y) points from the reduced image's pixels to those of the scan. None stays None."""
             return None if points is None else points * factor + origin
 
         pith = to_image(corrections.pith)
@@ -251,7 +261,7 @@ class DiscRoi:
         if not disc.plausible and pith is None and outer is None:
             raise InputError(
                 f"{scan.file} shows no stem disc: neither growth rings nor a closed edge were found. "
-                "Leave the file out, or choose another roi."
+                "Leave the file out, or choose another region of interest, such as roi=foreground."
             )
         lines: dict[str, Any] = {
             name: to_scan(getattr(disc, name)) for name in ("pith", "outer", "heartwood", "candidate")
@@ -282,6 +292,7 @@ class DiscRoi:
         drawn_by_reviewer = corrections.heartwood is not None and not corrections.heartwood_switched
         waits = disc.unsure and not drawn_by_reviewer and corrections.verdict != "accepted"
         if waits:
+            # Leave the measurements empty until the scan is reviewed.
             facts = dict.fromkeys(facts)
         notes = []
         if disc.heartwood is None and corrections.heartwood is None and not disc.unsure:
@@ -297,6 +308,8 @@ class DiscRoi:
 def _search_image(scan: Scan) -> tuple[np.ndarray, int, float]:
     """Reduce a scan to an image that is small enough to search for a disc: at most 16 bands and 1,100 pixels a side.
 
+    Raises ``InputError`` if the image would be too small to show growth rings.
+
     Returns:
         The image, a factor and an origin. The image's pixel p lies at ``p · factor + origin`` in the scan.
     """
@@ -307,7 +320,7 @@ def _search_image(scan: Scan) -> tuple[np.ndarray, int, float]:
     if min(scan.shape) < _MIN_SIDE * step * block:
         raise InputError(
             f"{scan.file} is {scan.shape[0]} × {scan.shape[1]} pixels, too small or too narrow for a disc. "
-            f"roi=disc needs at least {_MIN_SIDE * step * block} pixels each way here."
+            f"roi=disc needs at least {_MIN_SIDE * step * block} pixels in both height and width for this scan."
         )
     if step == 1 and math.prod(scan.shape) <= _MAX_BINNED_PIXELS:
         image = scan.binned(_BINS)

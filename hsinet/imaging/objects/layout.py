@@ -59,6 +59,7 @@ class _TrayAxes:
         if len(centres) < 3:
             return cls()
         offsets = _neighbour_offsets(centres, 20).ravel()
+        # Use at most 1,500 offsets. The unit, 15% of the objects' spacing, is the tolerance for being aligned.
         offsets = offsets[:: 1 + len(offsets) // 1500] / (0.15 * _median_spacing(centres) + 1e-9)
         rotated = np.outer(np.exp(-1j * _ANGLES), offsets).astype(np.complex64)
         in_row, in_column = ((1 / (1 + gap * gap)).sum(axis=1) for gap in (rotated.imag, rotated.real))
@@ -91,7 +92,7 @@ def counted_layout(shapes: Shapes, count: int, named: Mapping[int, str]) -> Layo
     Args:
         shapes: The objects that were found.
         count: The number of objects that the user expects.
-        named: The numbers that a reviewer gave, by object index. Counting continues from each of them.
+        named: The numbers that a reviewer gave, by object index. The next objects are numbered on from each of them.
     """
     found = len(shapes.area)
     if not found:
@@ -112,20 +113,20 @@ def counted_layout(shapes: Shapes, count: int, named: Mapping[int, str]) -> Layo
     pairs = [names[wells[index]] for index in _possible_pairs(shapes) if index not in named]
     off_row = [names[wells[index]] for index in np.flatnonzero(offsets > _MAX_OFFSET) if index not in named]
     if found != count:
-        layout.problems.append(f"roi.count is {count}, and the number of objects found is {found}.")
+        layout.problems.append(f"The number of objects found is {found}, but roi.count is {count}.")
     elif len(names) > count:
         layout.problems.append(f"The objects are numbered up to {names[-1]}, but roi.count is {count}.")
     elif pairs:
-        # A correct count does not rule this out: a speck or a fragment may have been counted instead.
+        # The total can be right even so, if a speck or a fragment was taken for an object.
         layout.problems.append(f"Object {first_few(pairs)} may be two that touch.")
-    elif np.mean(offsets > _MAX_OFFSET / 2) > 1 / 3:
+    elif np.mean(offsets > _MAX_OFFSET / 2) > 1 / 3:  # over a third lie far from their row's middle
         layout.regularity = 0.5
         layout.notes.append(
             "The objects lie in no clear rows, so their numbers follow no clear order. "
             "Identify them by the columns centre_x and centre_y."
         )
     elif off_row:
-        layout.problems.append(f"The row of object {first_few(off_row)} is unclear.")
+        layout.problems.append(f"It is unclear in which row of the tray object {first_few(off_row)} lies.")
     return layout
 
 
@@ -146,6 +147,7 @@ def _group_into_rows(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             spacing.
     """
     bin_edges = np.arange(positions.min() - 0.1, positions.max() + 0.1, 0.02)
+    # The density is smoothed over about a quarter of a row's height. Peaks are at least half a height apart.
     density = ndimage.gaussian_filter1d(np.histogram(positions, bin_edges)[0] * 1.0, 12, mode="constant")
     middles = bin_edges[:-1][(density == ndimage.maximum_filter1d(density, 51)) & (density > 0)]
     middles = middles[np.diff(middles, prepend=-np.inf) > 0.5]  # of equal neighbours, the first
@@ -235,7 +237,7 @@ def grid_layout(
 def _fit_grid(
     shapes: Shapes, tray: np.ndarray, shape: tuple[int, int], fixed: Mapping[int, int]
 ) -> tuple[_Grid, list[str]]:
-    """Find the most likely grid of ``shape`` (rows, columns) through the objects, and list its problems in words.
+    """Find the most likely grid of ``shape`` (rows, columns) through a tray's objects, and list any doubts about it.
 
     Rows and columns are fitted separately. ``tray`` is the (lines, samples) mask in which the wells must lie, and
     ``fixed`` gives the known wells of some objects, by object index.
@@ -274,7 +276,9 @@ def _fit_grid(
                 f"The objects do not lie in {count} {word}{'s' * (count > 1)}, as roi.grid says they do."
             )
         elif not is_certain:
-            problems.append(f"Whole {word}s of the tray are empty, so it is unclear which {word} is which.")
+            problems.append(
+                f"Whole {word}s of the tray are empty, so it is unclear which {word} is the first."
+            )
     return _Grid(shape, axes, *chosen), problems
 
 
@@ -326,9 +330,10 @@ def _candidate_lines(points: np.ndarray, count: int, edges: np.ndarray, size: co
 
 
 def _fit_spacings(positions: np.ndarray, count: int, extent: float) -> list[_GridLines]:
-    """Evenly spaced lines through (objects,) positions: a least-squares fit for each peak of their periodogram.
+    """Fit evenly spaced lines (a grid's rows or columns) to the (objects,) positions of a tray's objects.
 
-    The expected ``count`` of lines and the objects' ``extent`` in pixels limit how small a spacing is tried.
+    Each peak of the positions' periodogram gives one least-squares fit. The expected ``count`` of lines and the
+    objects' ``extent`` in pixels set the smallest spacing that is tried.
     """
     span = np.ptp(positions)
     pitches = span / np.arange(0.5, np.clip(span / (_MIN_PITCH * extent), 2, 2 * count + 4), 0.04)
@@ -348,7 +353,7 @@ def _fit_spacings(positions: np.ndarray, count: int, extent: float) -> list[_Gri
 
 
 def _margins(lines: _GridLines, count: int, edges: np.ndarray) -> tuple[float, float]:
-    """The distances, in wells, from the first and the last of ``count`` grid lines to the tray's two ``edges``.
+    """The distances, in well spacings, from the first and the last of ``count`` grid lines to the tray's two ``edges``.
 
     A negative distance means that the line lies outside the tray.
     """
@@ -381,10 +386,10 @@ def _empty_well_problems(
     mask: ObjectMask,
     named: Mapping[int, str],
 ) -> list[str]:
-    """Sentences about wells that were found empty but may not be.
+    """Warnings for the reviewer about wells of a tray that were found empty, but may contain an object.
 
-    That is so if a neighbouring object lies partly in the well, or if the well holds a shadow or faint patch of
-    over half an object's area. ``wells`` gives each object's well; the other arguments are those of ``grid_layout``.
+    A well is doubtful if a neighbouring object lies partly in it, or if it contains a shadow or faint patch of over
+    half an object's area. ``wells`` gives each object's well; the other arguments are those of ``grid_layout``.
     """
     names = well_names(*grid.shape)
     is_empty = np.append(~np.isin(np.arange(len(names)), wells), False)  # index -1 is outside the grid

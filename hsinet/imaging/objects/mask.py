@@ -42,7 +42,7 @@ class ObjectMask:
     objects: np.ndarray
     unclear: np.ndarray  # shadows and faint patches that are wide enough to be an object that was missed
     tray: np.ndarray  # the area that was searched
-    may_be_cups: bool = False  # whether the objects are all of one size, and hold smaller ones
+    may_be_cups: bool = False  # whether the objects are all of one size, and contain smaller ones
 
 
 def find_objects(image: np.ndarray, cups: bool | None = None) -> ObjectMask:
@@ -71,6 +71,7 @@ def find_objects(image: np.ndarray, cups: bool | None = None) -> ObjectMask:
                 components, areas = connected_components(found.objects)
 
     areas = areas[1:]
+    # Four or more shapes of nearly equal area may be manufactured cups.
     same_size = len(areas) >= 4 and np.ptp(np.quantile(areas, [0.25, 0.75])) < _CUP_AREA_SPREAD * np.median(
         areas
     )
@@ -80,6 +81,7 @@ def find_objects(image: np.ndarray, cups: bool | None = None) -> ObjectMask:
     in_cups = _objects_within(image, _erode(_fill_holes(found.objects), 2))
     if cups:
         return replace(in_cups, tray=found.tray)
+    # The shapes may be cups if over 20% of them contain something that covers over 5% of their area.
     is_filled = np.bincount(components[in_cups.objects], minlength=len(areas) + 1)[1:] > 0.05 * areas
     return replace(found, may_be_cups=bool(is_filled.mean() > 0.2))
 
@@ -89,7 +91,7 @@ def typical_area(areas: np.ndarray) -> float:
     areas = np.sort(areas[areas >= MIN_OBJECT_PIXELS])
     if not len(areas):
         return 0.0
-    # Weighting by width, not by count or by area, lets neither the specks nor one large clump decide.
+    # Weight each object by its width. Equal weights would favour specks, and weights by area one large clump.
     widths = np.sqrt(areas).cumsum()
     middle = areas[np.searchsorted(widths, widths[-1] / 2)]
     return float(np.quantile(areas[areas >= DEBRIS_SHARE * middle], 0.5, method="lower"))
@@ -102,7 +104,7 @@ class _TrayDifference(NamedTuple):
     brighter: np.ndarray  # how much brighter than the tray, after correcting uneven light; negative if darker
     distance: np.ndarray  # both differences together
     known: np.ndarray  # true for the pixels on the tray that have data
-    noise: float  # the smallest difference that counts
+    noise: float  # a smaller difference is taken as noise
 
 
 class _Shadows(NamedTuple):
@@ -114,7 +116,11 @@ class _Shadows(NamedTuple):
 
 
 def _objects_within(image: np.ndarray, tray: np.ndarray) -> ObjectMask:
-    """Find the objects of a (lines, samples, bins) image inside the mask ``tray``, whose border is the background."""
+    """Find the objects of a (lines, samples, bins) image inside the mask ``tray``, whose border is the background.
+
+    An object differs from the tray in a way that a shadow cannot. Objects with clear contrast are found first, then
+    faint ones, and then dark grey ones. Debris is removed. Doubtful patches are returned as ``unclear``.
+    """
     nothing = ObjectMask(np.zeros_like(tray), np.zeros_like(tray), tray)
     rim = border_pixels(tray)
     difference = _compare_with_tray(image, tray, rim)
@@ -130,7 +136,7 @@ def _objects_within(image: np.ndarray, tray: np.ndarray) -> ObjectMask:
     components = components.subsample(step)
     shadows = _measure_shadows(colour[subsample], brighter[subsample], components, noise)
 
-    # The contrast is what shadows cannot explain. Extra darkness counts half, as the weakest sign of an object.
+    # The contrast is what shadows cannot explain. Extra darkness has half the weight, as the weakest sign of an object.
     shading = brighter.clip(-shadows.typical_depth, 0)
     contrast = _hypot(
         (colour + shadows.tint * shading).clip(0), np.maximum(brighter, (shading - brighter) / 2)
@@ -176,8 +182,8 @@ def _objects_within(image: np.ndarray, tray: np.ndarray) -> ObjectMask:
 def _compare_with_tray(image: np.ndarray, tray: np.ndarray, rim: np.ndarray) -> _TrayDifference | None:
     """Split each pixel's difference from the tray's spectrum into colour and brightness.
 
-    ``image`` is (lines, samples, bins). The tray's spectrum is the median under the mask ``rim``, and only pixels
-    under the mask ``tray`` are compared. Returns None if the rim has no data.
+    ``image`` is (lines, samples, bins). The tray's spectrum is the median under the mask ``rim`` (the tray's
+    border), and only pixels under the mask ``tray`` are compared. Returns None if the rim has no data.
     """
     image, background = estimate_background(image, rim)
     level = float(np.linalg.norm(background))
@@ -218,7 +224,8 @@ def _remove_deep_shadows(objects: np.ndarray, difference: _TrayDifference, shado
 def _grey_objects(dark: np.ndarray, objects: np.ndarray, rim: np.ndarray, object_area: float) -> np.ndarray:
     """A mask of the ``dark`` patches that are grey objects and not shadows, because they touch no other object.
 
-    A patch that touches the ``rim``, or is far larger than the typical ``object_area``, is part of the tray.
+    A patch that touches ``rim`` (the tray's border), or is far larger than the typical ``object_area``, is part of
+    the tray.
     """
     patches, areas = connected_components(dark | objects)
     is_alone = np.bincount(patches[objects], minlength=len(areas)) < DEBRIS_SHARE * object_area
@@ -270,7 +277,7 @@ def _measure_shadows(
         colour: (lines, samples) each pixel's distance from the nearest multiple of the tray's spectrum.
         brighter: (lines, samples) how much brighter than the tray each pixel is.
         components: Where the image differs from the tray by more than ``noise``.
-        noise: The smallest difference that counts.
+        noise: The noise level. A smaller difference is ignored.
     """
     darker = -brighter
     if components.typical_maximum(darker) <= noise:
@@ -280,12 +287,13 @@ def _measure_shadows(
     coloured = unlike_shadow > max(noise, components.threshold(unlike_shadow))
     strongly_coloured = coloured & (unlike_shadow > _MAX_SHADOW_TINT * darker)
     coloured_areas = np.bincount(components.labels[strongly_coloured], minlength=len(components.areas))
+    # A component is coloured if over 15% of it is strongly coloured. Label 0, the tray, is treated as coloured.
     has_colour = coloured_areas > 0.15 * components.areas
     has_colour[0] = True
     darkest_part = darker >= _MAX_SHADOW_DEPTH * components.maxima(darker)[components.labels]
     beside_objects = ~_fill_holes(np.where(has_colour[components.labels], coloured, darkest_part))
 
-    # Only patches of 2 × 2 pixels count, which leaves out the mixed pixels along an edge.
+    # Only patches of at least 2 × 2 pixels are used, which leaves out the mixed pixels along an edge.
     patches = _minimum_2x2(darker * beside_objects)
     max_depth = components.typical_maximum(patches)
     shaded = patches > max(max_depth / 2, noise)
@@ -297,9 +305,10 @@ def _measure_shadows(
 
 
 def _remove_debris(objects: np.ndarray, rim: np.ndarray, reach: int) -> np.ndarray:
-    """Remove from the mask ``objects`` specks, thin lines, and anything that runs along a whole side of the ``rim``.
+    """Remove specks, thin lines and long strips at the tray's border from the mask ``objects``.
 
-    The last is the tray's edge or a white reference. A line is at most 2 × ``reach`` pixels wide.
+    ``rim`` is the mask of that border. A strip along a whole side of it is the tray's edge or a white reference. A line
+    is at most 2 × ``reach`` pixels wide.
     """
     components, areas = _remove_lines(objects, reach)
     on_rim = np.bincount(components[rim], minlength=len(areas))
@@ -314,8 +323,8 @@ def _remove_lines(objects: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarr
     of the remaining components.
     """
     components, areas = connected_components(objects)
-    cores = _open(objects, reach)
-    thin_areas = np.bincount(components[objects & ~cores], minlength=len(areas))
+    thick_parts = _open(objects, reach)
+    thin_areas = np.bincount(components[objects & ~thick_parts], minlength=len(areas))
     object_area = typical_area(areas)
     is_sizeable = areas >= max(MIN_OBJECT_PIXELS, DEBRIS_SHARE * object_area)
     is_thin = is_sizeable & (thin_areas > np.minimum(areas / 2, object_area))
@@ -325,7 +334,7 @@ def _remove_lines(objects: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarr
     lengths = np.array([0, *(max(components[box].shape) for box in ndimage.find_objects(components))])
     on_line = (is_thin & (lengths > _MIN_LINE_LENGTH * np.median(lengths[is_thick])))[components]
     # A large blob on a line is an object that touches it, and is kept. A small one is a crossing of lines.
-    blobs, blob_areas = connected_components(cores & on_line)
+    blobs, blob_areas = connected_components(thick_parts & on_line)
     return connected_components((objects & ~on_line) | (blob_areas > np.median(areas[is_thick]) / 2)[blobs])
 
 
@@ -333,6 +342,7 @@ def _is_rectangle(mask: np.ndarray) -> bool:
     """Whether a mask is a filled rectangle, rotated by at most 20°. A tray is one, and a leaf with spots is not."""
     rows, columns = np.nonzero(border_pixels(mask))
     rotated = np.outer(columns + 1j * rows, np.exp(1j * np.radians(np.arange(-20, 21))))
+    # The mask must fill over 96% of its smallest rotated bounding box.
     return bool(mask.sum() > 0.96 * np.min(np.ptp(rotated.real, axis=0) * np.ptp(rotated.imag, axis=0)))
 
 
@@ -357,15 +367,15 @@ def _dilate(image: np.ndarray, reach: int) -> np.ndarray:
 
     Taking maxima of shifted copies is much faster than SciPy's filters.
     """
-    upsample_mask = image.copy()
-    for view in (upsample_mask, upsample_mask.T):
+    dilated = image.copy()
+    for view in (dilated, dilated.T):
         done = 0
         while done < reach:
             step = min(done + 1, reach - done)
             np.maximum(view[step:], view[:-step], out=view[step:])
             np.maximum(view[:-step], view[step:], out=view[:-step])
             done += step
-    return upsample_mask
+    return dilated
 
 
 def _minimum_2x2(image: np.ndarray) -> np.ndarray:

@@ -17,7 +17,9 @@ from hsinet.imaging.scan import Scan
 
 MOST_OBJECTS = 10_000  # in one scan
 _MAX_GRID_SIDE = 100  # rows, or columns
-_PAINTED_OUT = 0.6  # of an object's area; if a reviewer painted out this much, the object is removed
+_PAINTED_OUT = (
+    0.6  # of an object's area; if a reviewer erased this much with the brush, the object is removed
+)
 _CUPS = (
     "The objects are all of one size, and contain smaller objects. If they are cups or wells, extract with "
     "roi.cups=true. If they are the samples, extract with roi.cups=false, and this review is not needed."
@@ -31,8 +33,8 @@ class Objects:
     Attributes:
         grid: The tray's (rows, columns). The objects are named by their wells: A1, A2 and so on.
         count: The number of objects, if there is no grid. They are numbered in reading order.
-        cups: Whether the objects lie in cups that also differ from the tray. With None, a scan that looks so needs
-            review.
+        cups: Whether the objects lie in cups that also differ from the tray. With None, a scan that seems to show
+            cups needs review.
     """
 
     grid: Sequence[int] | None = None
@@ -64,7 +66,8 @@ class Objects:
         if len(areas) > 2 * MOST_OBJECTS:
             raise InputError(
                 f"{scan.file} shows {len(areas) - 1:,} separate objects, but roi=objects handles at most "
-                f"{MOST_OBJECTS:,}. Use a tray without a pattern, or draw a --mask."
+                f"{MOST_OBJECTS:,}. Use a tray without a pattern, or paint a label image and replace the roi settings "
+                "with --mask mask.png."
             )
         attempts = []
         for labels in _candidate_splits(Clumps(components)):
@@ -73,6 +76,7 @@ class Objects:
             attempts.append((labels, layout))
             if not layout.problems:
                 break
+        # Keep the way of splitting that leaves the fewest doubts about the objects' names.
         labels, layout = min(attempts, key=lambda attempt: len(attempt[1].problems))
         if mask.may_be_cups:
             layout.problems.append(_CUPS)
@@ -105,10 +109,11 @@ class Objects:
 
 
 def _candidate_splits(clumps: Clumps) -> list[np.ndarray]:
-    """Label images with different choices of which clumps to split, the most likely first.
+    """Label images with different choices of which touching objects to split, the most likely first.
 
-    If most clumps have narrow places, the objects are either lobed or nearly all touching. Both readings are then
-    returned, and the caller keeps the one that fits the tray's layout.
+    A clump is a connected component, which may be several objects. If at least half of the clumps have narrow places,
+    the objects either have lobes or nearly all touch. Label images for both cases are then added, and the caller keeps
+    the one that fits the tray's layout.
     """
     by_size = clumps.split(typical_area(clumps.areas))
     if not clumps.mostly_necked:
@@ -117,7 +122,7 @@ def _candidate_splits(clumps: Clumps) -> list[np.ndarray]:
 
 
 def _remove_painted_objects(labels: np.ndarray, corrections: Corrections) -> np.ndarray:
-    """Remove from a label image the objects that a reviewer has mostly painted out."""
+    """Remove from a label image the objects that a reviewer has mostly erased with the review page's brush."""
     if not corrections.strokes:
         return labels
     areas = np.bincount(labels.ravel())

@@ -14,7 +14,7 @@ from scipy import ndimage
 from hsinet.formats.stored.corrections import Edit, Stroke
 from hsinet.imaging.objects.mask import MIN_OBJECT_PIXELS, typical_area
 
-_OVAL = 0.975  # ovalness from which a clump of normal size is taken as one object
+_OVAL = 0.975  # a clump of normal size with at least this ovalness is taken as one object
 _TRUE_OVAL = 0.993  # ovalness that two touching objects never reach, whatever their size
 _SMOOTH = 0.95  # if the median ovalness is higher, a notch in an outline is a sign of two objects
 _LARGE = 1.3  # times the typical area; a larger clump is searched for a neck unless it is a true oval
@@ -91,25 +91,30 @@ class Clumps:
 
     @property
     def mostly_necked(self) -> bool:
-        """Whether at least half of the clumps could be split. Then the objects are lobed, or nearly all touch."""
+        """Whether at least half of the clumps (connected components) have a place at which they could be split.
+
+        If so, either the objects have lobes, or nearly all of them touch each other.
+        """
         return 2 * len(self._parts) >= len(self.areas)
 
     @property
     def part_areas(self) -> np.ndarray:
-        """The areas of all objects, in pixels, if every clump were split wherever it can be."""
+        """The areas of all objects, in pixels, if every connected component were split wherever it can be."""
         whole = np.delete(self.areas, list(self._parts))
         return np.concatenate([whole, *(np.bincount(parts.ravel())[1:] for parts in self._parts.values())])
 
     def split(self, typical: float, min_area: float = 0) -> np.ndarray:
-        """A label image in which clumps are split, if their parts are large enough to be objects.
+        """A new label image in which touching objects are split apart, if the parts are large enough to be objects.
 
-        ``typical`` is the area of one object, in pixels. A clump smaller than ``min_area`` is never split.
+        ``typical`` is the area of one object, in pixels. A clump (a connected component) smaller than ``min_area`` is
+        never split.
         """
         labels = self.labels.astype(np.int32)
         count = len(self.areas)
         for index, parts in self._parts.items():
             areas = np.bincount(parts.ravel())[1:]
-            # Slender objects have false necks. A small part counts only if the clump has area for that many objects.
+            # A slender object has narrow places too. So a small part is split off only if the clump's area is
+            # enough for that many objects.
             size_rank = np.argsort(np.argsort(-areas))
             is_expected = size_rank < max(2, round(areas.sum() / typical))
             kept = (
@@ -125,10 +130,10 @@ class Clumps:
 
 
 def _split_at_necks(clump: np.ndarray, dip: float) -> np.ndarray:
-    """Split the mask of one clump at its narrow places, and return a label image of the parts.
+    """Split the mask ``clump``, of objects that may touch, at its narrow places. Returns a label image of the parts.
 
-    A narrow place counts if its half-width is at least ``dip`` pixels less than that of the parts beside it. A small
-    clump is enlarged three times first, so that pixelation matters less.
+    The mask is split where its half-width is at least ``dip`` pixels less than that of the parts on both sides. A small
+    mask is first enlarged by a factor of 3, so that pixelation matters less.
     """
     if clump.size < _SMALL_BOX:
         fine = ndimage.gaussian_filter(clump.repeat(3, 0).repeat(3, 1) * 1.0, 1.5, mode="constant") > 0.5
@@ -167,7 +172,7 @@ def _watershed(clump: np.ndarray, dip: float) -> np.ndarray:
 
 
 def _split_at_notch(clump: np.ndarray) -> np.ndarray:
-    """Cut the mask of one clump across from the deepest notch in its outline, and return a label image of the parts.
+    """Cut the mask ``clump`` across from the deepest notch in its outline, and return a label image of the parts.
 
     This separates ovals that lie side by side, which have a notch but no narrow place. If the parts are not oval,
     the clump stays whole.
@@ -178,10 +183,12 @@ def _split_at_notch(clump: np.ndarray) -> np.ndarray:
     depth, nearest_outside = ndimage.distance_transform_edt(convex_hull_image(padded), return_indices=True)
     y, x = divmod(int(np.argmax(depth * ~padded)), padded.shape[1])
     inwards = complex(x - nearest_outside[1, y, x], y - nearest_outside[0, y, x])
+    # There is no notch, or it is less than 2 pixels deep.
     if padded[y, x] or abs(inwards) < 2:
         return clump.astype(np.int32)
     rows, columns = np.nonzero(~padded)
     steps = columns - x + 1j * (rows - y)
+    # The cut ends on a background pixel that lies within 36° of the direction in which the notch points.
     ahead = (np.abs(np.angle(steps / inwards)) < np.pi / 5) & (np.abs(steps) > 2)
     cost = np.abs(steps) - 2 * depth[rows, columns]  # a notch on the other side is the better end
     step = steps[ahead][cost[ahead].argmin()]

@@ -24,7 +24,7 @@ _HOST = "127.0.0.1"
 _MAX_REQUEST_BYTES = 1_000_000
 _SCRIPTS = ("page.js", "panels.js", "stage.js", "outlines.js", "chart.js", "elements.js")
 _WRONG_TOKEN = (
-    "This tab belongs to an earlier review, or its address is incomplete, so nothing is saved from it. "
+    "This browser tab belongs to an earlier review, or its address is incomplete, so nothing is saved from it. "
     "Open the full address that hsinet review printed most recently."
 )
 _FILES = {
@@ -85,7 +85,11 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 60
 
     def do_GET(self) -> None:
-        """Check a GET or POST request's host and token. Then send one of the page's files, or call the session."""
+        """Answer a GET or POST request: send one of the review page's files, or call the review session.
+
+        The request is refused unless it is addressed to this computer and its path starts with the secret token. An
+        error is sent to the page as JSON.
+        """
         _, token, path = [*self.path.split("/", 2), "", ""][:3]
         host = self.headers.get("Host", "").partition(":")[0]
         has_token = secrets.compare_digest(token.encode(), self.server.token.encode())
@@ -112,7 +116,10 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_GET
 
     def _route(self, path: str, body: Json) -> None:
-        """Call the review session's method for this request's path, and send its result to the page."""
+        """Call the review session's method for this request's path, and send its result to the page.
+
+        ``finish`` also sets the event that ends the review.
+        """
         session = self.server.session
         scan = re.fullmatch(r"scans/([0-9]{1,9})(/picture)?", path)
         match self.command, path, scan:
@@ -131,13 +138,13 @@ class _Handler(BaseHTTPRequestHandler):
             case "POST", "refresh", _:
                 self._send_json(session.refresh())
             case "POST", "finish", _:
-                self._send_json(session.refresh())  # if that fails, the review goes on and can try again
+                self._send_json(session.refresh())  # if that fails, the review stays open for another try
                 self.server.finished.set()
             case _:
                 self._send_error(HTTPStatus.NOT_FOUND, "There is no such page.")
 
     def _read_json_body(self) -> Json:
-        """Parse the request's body, which must be a JSON object or empty."""
+        """Parse the request's body, which must be a JSON object or empty. Raises ``InputError`` otherwise."""
         with suppress(ValueError):
             length = int(self.headers.get("Content-Length", 0))
             if 0 <= length <= _MAX_REQUEST_BYTES:

@@ -34,7 +34,8 @@ def scan_view(
 ) -> dict[str, Any]:
     """Everything that the review page draws for one scan, ready for JSON: masks, outlines, spectra and table rows.
 
-    ``rows`` are the scan's rows of the table.
+    ``rows`` are the scan's rows of the table of spectra. ``segmentation.editable`` is what a reviewer can change, such
+    as a stem disc's pith and outlines, a tray's objects, or a seedling scan's k-means clusters.
     """
     step = display_step(scan)
     editable = segmentation.editable
@@ -49,9 +50,8 @@ def scan_view(
             overlay[left_out[::step, ::step]] = _LEFT_OUT
 
     names = segmentation.label_names()
-    colours = (
-        MASK_COLOURS if len(names) > 1 else MASK_COLOURS[1:2]
-    )  # orange is hard to see on a seed or on wood
+    # The first colour is orange, which is hard to see on a single seed or piece of wood.
+    colours = MASK_COLOURS if len(names) > 1 else MASK_COLOURS[1:2]
     default_name = "whole scan" if np.logical_or(segmentation.labels, painted).all() else "sample"
     rows = rows.head(_MAX_ROWS)
     spectra = []
@@ -89,11 +89,14 @@ def scan_view(
 def apply_change(corrections: Corrections, change: dict[str, Any], automatic: Segmentation) -> Corrections:
     """Check a change that the review page sent, and return a scan's corrections with that change applied.
 
+    Raises ``InputError`` if the change is not valid for this scan.
+
     Args:
         corrections: The scan's corrections so far.
-        change: Fields to replace (``verdict``, ``pith``, ``outer``, ``heartwood``); a ``stroke``, an ``edit`` or
-            ``clusters`` to add; or ``reset``, which clears everything but the verdict. ``switched`` says that the
-            heartwood was turned on or off with its button, and not drawn.
+        change: Fields to replace (``verdict``, ``pith``, ``outer``, ``heartwood``); a brush ``stroke``, an ``edit``
+            (split, merge or name objects) or ``clusters`` (plant or background) to add; or ``reset``, which clears
+            everything but the verdict. ``switched`` says that the heartwood was turned on or off with its button,
+            and not drawn.
         automatic: The scan's segmentation without any corrections.
     """
     editable = automatic.editable
@@ -106,6 +109,7 @@ def apply_change(corrections: Corrections, change: dict[str, Any], automatic: Se
             verdict=corrections.verdict, plants=corrections.plants, seen=corrections.seen
         )
     if "verdict" in change:
+        # Forget the checksum of the masks that were accepted before.
         corrections = replace(corrections, seen="")
 
     content = corrections.to_json() | change | {"shape": shape}
@@ -120,13 +124,13 @@ def apply_change(corrections: Corrections, change: dict[str, Any], automatic: Se
         result = Corrections.from_json(content, "The change")
     except InputError:
         raise InputError(
-            f"The change to {first_few(change)} is not well formed, so it was not made."
+            f"The review page sent an invalid value for {first_few(change)}, so nothing was changed."
         ) from None
 
     for points in (result.outer, result.heartwood, *(line.points for line in result.strokes + result.edits)):
         if points and (len(points) > _MAX_POINTS or np.abs(points).max() > 10 * max(shape)):
             raise InputError(
-                f"An outline or stroke must stay near the scan, with at most {_MAX_POINTS} points."
+                f"An outline or brush stroke must lie on or near the scan, and have at most {_MAX_POINTS} points."
             )
     if not all(0 <= number < len(editable["plant"]) for number in result.clusters):
         raise InputError(
@@ -153,8 +157,9 @@ def _check_change_keys(change: dict[str, Any], editable: dict[str, Any]) -> None
 def _heartwood_fields(corrections: Corrections, change: dict[str, Any], was_found: bool) -> dict[str, Any]:
     """The fields of ``Corrections`` to update when a reviewer draws the heartwood, or switches it on or off.
 
-    A drawn outline that is switched off is kept, so that switching on restores it. ``was_found`` is whether the
-    automatic search found heartwood.
+    An empty outline in ``change`` switches the heartwood off. A drawn outline is then kept in ``heartwood_aside``, so
+    that switching on restores it. ``heartwood_switched`` means that the heartwood was only switched, and not drawn.
+    ``was_found`` is whether the automatic search found heartwood.
     """
     drawn = corrections.heartwood_aside
     if not drawn and not corrections.heartwood_switched:
@@ -169,7 +174,11 @@ def _heartwood_fields(corrections: Corrections, change: dict[str, Any], was_foun
 
 
 def _possible_edits(editable: dict[str, Any]) -> list[str]:
-    """Which of the actions split, merge and name the review page offers for a segmentation's ``editable`` data."""
+    """List which of the actions split, merge and name the review page offers for a scan.
+
+    ``editable`` is what a reviewer can change in the scan. Naming needs its ``"wells"``, and the others its
+    ``"objects"``.
+    """
     return [action for action in EDITS if ("wells" if action == "name" else "objects") in editable]
 
 
@@ -188,7 +197,7 @@ def _check_edit(edit: Edit, editable: dict[str, Any]) -> Edit:
     name = re.sub(r"(?<!\d)0+", "", edit.name.strip().upper())
     if name not in wells:
         raise InputError(
-            f"There is no {edit.name!r} in this tray. Use a name from {wells[0]} to {wells[-1]}."
+            f"There is no well or object {edit.name!r} in this tray. Use a name from {wells[0]} to {wells[-1]}."
         )
     if not edit.label_in(editable["objects"]):
         raise InputError("Click on the object that you want to name.")
@@ -265,7 +274,11 @@ def _horizontal_edges(labels: np.ndarray) -> list[list[int]]:
 
 
 def _disc_lines(editable: dict[str, Any], corrections: Corrections) -> dict[str, Any]:
-    """A disc's pith and outlines as lists for JSON. ``candidate`` is the heartwood that switching it on would give."""
+    """A stem disc's pith and outlines, as lists for the review page's JSON.
+
+    ``candidate`` is the outline that the page uses if the reviewer switches the heartwood on: the reviewer's earlier
+    drawing (``heartwood_aside``) if there is one, or else the most likely boundary.
+    """
     lines = {name: editable[name] for name in ("pith", "outer", "heartwood", "candidate")}
     if corrections.heartwood_aside:
         lines["candidate"] = np.array(corrections.heartwood_aside)
@@ -275,8 +288,9 @@ def _disc_lines(editable: dict[str, Any], corrections: Corrections) -> dict[str,
 def _cluster_view(clusters: np.ndarray, plant: np.ndarray, preview: np.ndarray) -> dict[str, Any]:
     """The review page's data on a seedling scan's k-means clusters.
 
-    ``clusters`` lists those in view, largest first, each with its mean colour in ``preview``. ``clusterMap`` is a
-    PNG in which red + 256 × green is each pixel's cluster + 1.
+    The argument ``clusters`` is each pixel's cluster number, and ``plant`` says which clusters are plant. In the
+    result, ``"clusters"`` lists those in the picture, largest first, each with its mean colour in the RGB image
+    ``preview``. ``"clusterMap"`` is a PNG in which red + 256 × green is each pixel's cluster number + 1.
     """
     codes = clusters.astype(int) + 1
     counts = np.bincount(codes.ravel())
