@@ -42,7 +42,8 @@ def leaderboard_page(
         winners: For each model whose settings were searched, the setting that was best on all rows.
     """
     method = (
-        "Every model was validated on the same folds. The column 'inputs' names each model's preprocessing. "
+        "Every model was validated on the same folds. The column 'inputs' names each model's preprocessing, "
+        "and 'as measured' means no scatter correction and no derivative. "
         f"Intervals and tests resample the {groups:,} held-out groups, and never split a group. "
         "Tests are paired, so two models can differ clearly although their intervals overlap. q is the p "
         f"value adjusted for all pairs of models, and a difference with q above {SIGNIFICANCE_LEVEL} is within "

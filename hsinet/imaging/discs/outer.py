@@ -170,7 +170,7 @@ class _SilhouetteCues:
     distance: np.ndarray  # from the pith, as a share of the image's shorter side
 
     def search(self, search_area: np.ndarray) -> Silhouette:
-        """Find a stem disc's outline, with its bark, inside the mask ``search_area``, whose border is mostly background.
+        """Find a stem disc's outline, bark included, in the mask ``search_area``, whose border is mostly background.
 
         As in GrabCut, two steps alternate for up to three rounds: estimate the colour histograms of disc and
         background, and trace the closed outline that separates them best. On a cluttered background, growth rings are

@@ -17,9 +17,7 @@ from hsinet.imaging.scan import Scan
 
 MOST_OBJECTS = 10_000  # in one scan
 _MAX_GRID_SIDE = 100  # rows, or columns
-_PAINTED_OUT = (
-    0.6  # of an object's area; if a reviewer erased this much with the brush, the object is removed
-)
+_PAINTED_OUT = 0.6  # of an object's area; if a reviewer erased this much, the object is removed
 _CUPS = (
     "The objects are all of one size, and contain smaller objects. If they are cups or wells, extract with "
     "roi.cups=true. If they are the samples, extract with roi.cups=false, and this review is not needed."
