@@ -49,6 +49,7 @@ class _SpectralEstimator(BaseEstimator):
         random_state: int | np.random.RandomState | None = 0,
         wavelengths: ArrayLike | None = None,
     ) -> None:
+        """Store the parameters unchanged. :class:`SpectralRegressor` describes them."""
         self.model = model
         self.overrides = overrides
         self.random_state = random_state
@@ -163,7 +164,7 @@ class _SpectralEstimator(BaseEstimator):
             if not nm.shape == usable.shape == (self.n_features_in_,):
                 raise InputError(
                     f"wavelengths= needs a different positive number, in nm, for each of X's "
-                    f"{self.n_features_in_} columns. It has {len(usable)} among {nm.size} values."
+                    f"{self.n_features_in_} columns. Of the {nm.size} values given, {len(usable)} can be used."
                 )
             if not self._band_headers:
                 return Bands.from_wavelengths(usable), np.argsort(nm)
@@ -184,7 +185,8 @@ class _SpectralEstimator(BaseEstimator):
 def _inner_groups(x: np.ndarray, y: np.ndarray, groups: ArrayLike | None, has_classes: bool) -> np.ndarray:
     """Return a code (rows,) for each set of rows that must stay in one inner fold.
 
-    Such a set is a group, or the repeat scans of one sample. Groups that share a sample get the same code.
+    Such a set is a group, or the repeat scans of one sample. Groups that share a sample get the same code. With
+    ``has_classes``, ``y`` is one-hot.
     """
     rows = RepeatFinder(x, [y.argmax(1).astype(object)] if has_classes else list(y.T.astype(float)))
     if groups is None:

@@ -49,7 +49,10 @@ def describe_model(trial: Trial, fit: TrialFit, factor: float) -> str:
 
 
 def _fitted_term_names(trial: Trial, fit: TrialFit, only_phenotypic: bool = False) -> list[str]:
-    """The display names of the random terms that some trait estimates, with the genetic term first."""
+    """The display names of the random terms that some trait estimates, with the genetic term first.
+
+    With ``only_phenotypic``, the others are named only if they count in the variance that h² is a share of.
+    """
     model = trial.model
     fitted = [term for term, is_used in zip(model.random, fit.estimated.max(0), strict=False) if is_used]
     genetic = fitted[0].name if model.group_is in ("family", "cross") else "additive genetic value"

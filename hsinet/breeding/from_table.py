@@ -329,7 +329,10 @@ def _with_checks_as_parents(table: Table, terms: Terms, factors: Factors, is_che
 
 
 def _individual_names(table: Table, factors: Factors, related: bool) -> np.ndarray:
-    """(rows,) the name of each row's individual: its --subject, or else its id, or else "row 7" for the 7th row."""
+    """(rows,) the name of each row's individual: its --subject, or else its id, or else "row 7" for the 7th row.
+
+    ``related`` says that the user gave relationships, such as a pedigree or markers.
+    """
     subjects = factors.single_column("subject")
     names = table.ids if subjects is None else subjects
     names_groups = not related and _are_same_names(factors.columns[factors.group], names)
@@ -463,5 +466,5 @@ def _tree_codes_from_ids(
     table.note("Rows that share an id are repeat scans: they are averaged, and count once.")
     differing = (pd.DataFrame(values).groupby(tree).nunique() > 1).any(axis=1).sum()
     if differing:
-        table.note(f"For {differing} ids, the repeated rows hold different lab values. Those were averaged.")
+        table.note(f"For {differing} ids, the repeated rows hold different lab values, which were averaged.")
     return tree

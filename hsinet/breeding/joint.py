@@ -637,6 +637,12 @@ class JointFit(TrialFit):
         trait_index: np.ndarray,
         solved: _LazySolution | None = None,
     ) -> None:
+        """Store a finished ``search`` for the covariances, which was made on ``(values - centre) / unit``.
+
+        ``centre`` and ``unit`` (all traits,) are each trait's mean and, normally, its phenotypic standard deviation.
+        ``trait_index`` has the positions of the traits that this fit shows. ``separate`` holds the fit of each trait
+        alone. ``solved`` lets an indexed fit share the solution of the fit that it came from.
+        """
         self.model = model
         self.trait_index = trait_index
         self._separate = separate

@@ -112,7 +112,10 @@ def build_mixed_model(
 
 
 def _independent_term(name: str, role: str, labels: np.ndarray, phenotypic: bool = True) -> RandomTerm:
-    """A random term with an independent effect for each distinct value in ``labels`` (records,)."""
+    """A random term with an independent effect for each distinct value in ``labels`` (records,).
+
+    ``phenotypic`` says that the term counts in the variance that h² is a share of.
+    """
     level, levels = pd.factorize(labels)
     return RandomTerm(name, role, level, len(levels), phenotypic)
 

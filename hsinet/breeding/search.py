@@ -394,7 +394,10 @@ def boundary_p_value(deviance_rise: np.ndarray) -> np.ndarray:
 def _newton_step(
     point: np.ndarray, gradient: np.ndarray, curvature: np.ndarray, free: np.ndarray
 ) -> np.ndarray:
-    """A damped Newton step (batch, coordinates). A coordinate that its gradient pushes against a bound stays there."""
+    """A damped Newton step (batch, coordinates). A coordinate that its gradient pushes against a bound stays there.
+
+    ``gradient`` and ``curvature`` are the deviance's at ``point``. ``free`` marks the coordinates that may move.
+    """
     free = free & ~((point <= 0) & (gradient >= 0)) & ~((point >= MAX_COORDINATE) & (gradient <= 0))
     slope = gradient * free
     # The damping keeps a step under about 3 where the likelihood is flat, and vanishes at the optimum.

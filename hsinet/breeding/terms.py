@@ -99,7 +99,7 @@ class Terms:
             check_choice("--numbering", self.numbering, ("shared", "separate"))
             if not (self.related or self.parent):
                 raise InputError(
-                    "--numbering has no effect without --sire, --parent, --pedigree, --markers or --kinship. "
+                    "--numbering has an effect only with --sire, --parent, --pedigree, --markers or --kinship. "
                     "Leave it out."
                 )
         if len(self.block + self.fixed + self.covariate + self.random) > MAX_TERMS:

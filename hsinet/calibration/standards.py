@@ -195,7 +195,11 @@ def _parts_with_targets(model: Predictor, targets: list[str]) -> dict[int, TaskM
 
 
 def _screen_bands_in_use(table: Table, parts: Iterable[TaskModel], outliers: Outliers, paired: bool) -> Table:
-    """Look for faulty spectra in the bands that the models ``parts`` read, and treat them as ``outliers`` says."""
+    """Look for faulty spectra in the bands that the models ``parts`` read, and treat them as ``outliers`` says.
+
+    With ``paired`` (the same samples were scanned on both instruments), the table may cover a shorter range of
+    wavelengths than the models.
+    """
     if not len(table.bands):
         table.require_spectra()
     in_use = np.zeros(len(table.bands), bool)
@@ -392,7 +396,7 @@ def _id_keys(table: Table) -> pd.Series:
     if table.ids is None:
         raise InputError(
             f"{table.source} has no column named 'id', so its scans cannot be paired. Name the column of sample "
-            f"names with --id. It has {first_few(table.facts) or 'only bands'}."
+            f"names with --id. The table has {first_few(table.facts) or 'only bands'}."
         )
     return pd.Series([name and label_key(name) for name in table.ids], table.ids, object)
 

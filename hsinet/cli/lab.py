@@ -83,7 +83,7 @@ def _print_predictions(result: Any, out: Path | None) -> None:
         print(f"Wrote {', '.join(map(str, result.files[:_MAX_FILES_NAMED]))}{more}.")
     elif len(rows) > _MAX_ROWS_PRINTED:
         print(
-            f"These are {_MAX_ROWS_PRINTED} of {len(rows):,} rows. To get all rows, add --out predicted.csv."
+            f"Only {_MAX_ROWS_PRINTED} of {len(rows):,} rows are shown. To get all rows, add --out predicted.csv."
         )
     # A row without a spectrum is marked as outside too, but has no distance.
     has_spectrum = rows.filter(regex="^(spectral_)?distance$").notna().all(axis=1)

@@ -75,7 +75,7 @@ _IDLE_RULES = (
     IdleRule(
         "split split.folds split.rotate",
         lambda use: use.lacks("folds"),
-        "without spectra or related groups, since nothing is then cross-validated.",
+        "here, since cross-validation needs spectra or related groups.",
     ),
     IdleRule(
         "learners.*",
@@ -298,8 +298,7 @@ def select(
         members = _outer_folds(trial, rows, fold, config) if has_spectra or has_related_groups else []
         if fold and not members:
             raise InputError(
-                "--fold has no effect without spectra or related groups, since nothing is then cross-validated. "
-                "Leave it out."
+                "--fold has no effect here, since cross-validation needs spectra or related groups. Leave it out."
             )
         if auxiliary_sets and not has_spectra:
             raise InputError(f"--auxiliary has no effect, since {rows.source} has no spectra. Leave it out.")

@@ -570,7 +570,10 @@ def _read_outcomes(entry: Entry, result: Arrays) -> list[Outcome]:
     """Return an outcome for each target from an entry's stored result. There are none if training diverged.
 
     An *entry* is one model on one table with one seed, and an *outcome* has its held-out errors for one target. A
-    *task* is a set of targets that are fitted together.
+    *task* is a set of targets that are fitted together. In ``result``, ``sums`` has each target's row counts and losses
+    by group. ``guesses``, if stored, has the losses of a guess, which always predicts the mean or the most common
+    class. ``inputs`` names the preprocessing that each fold chose. After divergence there are no held-out predictions,
+    so these arrays are empty.
     """
     study = entry.tuning.study
     inputs = result["inputs"].tobytes().decode().splitlines()

@@ -230,7 +230,10 @@ def transfer(
 def _check_flags(
     run: Any, out: Any, old: Any, method: str | None, training: Any, join: Any, old_where: Any
 ) -> None:
-    """Raise InputError if flags of ``transfer`` contradict each other, or if ``out`` contains the model itself."""
+    """Raise InputError if flags of ``transfer`` contradict each other, or if ``out`` contains the model itself.
+
+    ``old`` is the standards' table from the old instrument, ``training`` the model's table, and ``join`` lab sheets.
+    """
     if method is not None:
         check_choice("--method", method, dict.fromkeys(PAIRED_METHODS + LAB_METHODS))
         if old is None and method not in LAB_METHODS:

@@ -268,7 +268,8 @@ def _reuse_training_choices(
 def _scan_method_of(model: Any, scans: Sequence[File], flags: ScanFlags, maps: bool) -> ScanMethod | None:
     """Return how to read scans for a model: normally, as its training scans were read.
 
-    If a model of heartwood or sapwood stores no such settings, cubes are read with ``roi=disc``.
+    If a model of heartwood or sapwood stores no such settings, cubes are read with ``roi=disc``. ``maps`` says that
+    each pixel will be predicted.
     """
     method: ScanMethod | None = model.scan_method
     if method and not flags.is_roi_chosen and _takes_whole_scans(model, method, scans, maps):
@@ -316,7 +317,8 @@ def _widen_wavelength_range(
 def _method_notes(method: ScanMethod | None, roi: str, chosen: bool, maps: bool) -> list[str]:
     """Return notes on whether the scans are read as the model's training scans were.
 
-    ``roi`` is the region that is used now, and ``chosen`` says that the user named it.
+    ``roi`` is the region that is used now, and ``chosen`` says that the user named it. ``maps`` says that each pixel
+    will be predicted. ``method.pixels`` says that the training rows were single pixels, not means of a region.
     """
     if method is None or not method.settings:
         unknown = f"The model has no record of how its table was extracted, so scans are read with roi={roi}"
@@ -330,6 +332,7 @@ def _method_notes(method: ScanMethod | None, roi: str, chosen: bool, maps: bool)
     if roi == method.roi:
         own = method.settings["roi"].get(CLASS)
         return [f"Scans are read as for the model's training table, with {own or f'roi={roi}'}."]
+    # Another region is normal for a model of pixels: a map predicts pixels, and a mask only chose the training pixels.
     if method.pixels and (maps or method.roi == "mask"):
         return []
     return [f"The model learnt from roi={method.roi}, but these scans are read with roi={roi}."]

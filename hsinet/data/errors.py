@@ -178,7 +178,7 @@ def _describe_influence(influence: Influence, table: Table, without: Table) -> s
         return influence(table, without)
     except InputError:
         influence(table, table)  # raises again if the table is refused as it stands
-        return "without them, the model cannot be fitted"
+        return "the model cannot be fitted if these values are left out"
 
 
 def _parse_actions(outliers: Outliers) -> dict[str, str]:

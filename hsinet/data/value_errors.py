@@ -249,7 +249,10 @@ class _Outliers:
         return Finding.CONTRADICTED_BY_SPECTRUM if by_spectrum else Finding.CONTRADICTED
 
     def _are_errors(self, by_spectrum: bool) -> bool:
-        """Whether these outliers are more likely data errors than a heavy tail or a true second mode."""
+        """Whether these outliers are more likely data errors than a heavy tail or a true second mode.
+
+        ``by_spectrum`` says that the expected values come from the spectra.
+        """
         count = int(self.rows.sum())
         share = count / np.isfinite(self.trait.values).sum()
         if count <= _FEW:

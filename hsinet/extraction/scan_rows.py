@@ -330,7 +330,10 @@ def file_states(source: ScanFiles) -> list[tuple[str, int, int]]:
 def try_read_rows(
     reader: ScanReader, source: ScanFiles, corrections: Corrections, for_saving: bool
 ) -> ScanRows | str:
-    """Read a scan into its rows, or return the error's message. One bad file must not stop the rest of the batch."""
+    """Read a scan into its rows, or return the error's message. One bad file must not stop the rest of the batch.
+
+    With ``for_saving``, the rows also get a thumbnail and checksums.
+    """
     try:
         return reader.rows(source, corrections, for_saving)
     except Exception as error:

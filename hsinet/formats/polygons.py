@@ -335,7 +335,7 @@ def _assign_ids(plots: Polygons, id_field: str | None, file: Path) -> None:
     keys = [spelling.get(name) or spelling.get(name.lower()) for name in wanted]
     if None in keys:
         raise InputError(
-            f"{file} has no field {wanted[keys.index(None)]!r}. It has: {first_few(names, 12)}. {advice}"
+            f"{file} has no field {wanted[keys.index(None)]!r}. Its fields: {first_few(names, 12)}. {advice}"
         )
     for number, fields in enumerate(plots.facts, 1):
         parts = ["" if fields.get(str(key)) is None else str(fields[str(key)]).strip() for key in keys]

@@ -126,8 +126,8 @@ def extract_features(model: TorchModel | CorrectedModel, spectra: Tensor) -> Ten
         network.head = record_input
     else:
         raise InputError(
-            "Only a network has features, and this model is not a network, or is a blend of several models. "
-            "Train with model=mlp."
+            "Only a network has features, which are the outputs of its last hidden layer. This model is of another "
+            "kind, or is a blend of several models. Train with model=mlp."
         )
     batches = []
     for batch in spectra.split(256):

@@ -141,7 +141,10 @@ class ConvBody:
         pool: int,
         linear_path: bool = False,
     ) -> None:
-        """Work out each layer's kernel and stride, and the number of features, for spectra of ``bands`` columns."""
+        """Work out each layer's kernel and stride, and the number of features, for spectra of ``bands`` columns.
+
+        ``channels`` and ``hidden`` are the widths of the convolutions and dense layers. ``pool`` is the pooling window.
+        """
         self.linear_path = linear_path
         self.layers: list[tuple[int, int, int, int]] = []  # inputs, outputs, kernel, stride
         self.floats = bands

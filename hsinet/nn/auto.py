@@ -381,6 +381,8 @@ class HighEffort:
 def _fit_stack(held_out: Sequence[Tensor], train: TrainingSet, classes: bool) -> tuple[State, Tensor]:
     """Fit a stack: the weights of a mean of several models, from their held-out predictions, each (rows, outputs).
 
+    ``classes`` says that the predictions are class probabilities.
+
     Returns:
         The tensors ``shares`` (the weights) and ``leeway`` (how far a prediction may lie from the median before it
         is clipped); and the weighted mean of the held-out predictions.

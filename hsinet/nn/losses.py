@@ -89,7 +89,10 @@ class OwnLoss:
     """
 
     def __init__(self, loss: PlainLoss, outputs: int, classes: bool, weighted: bool) -> None:
-        """Copy the loss, and call it on an example batch to check it and to find the shape of its result."""
+        """Copy the loss, and call it on an example batch to check it and to find the shape of its result.
+
+        With ``classes``, the loss gets class codes as targets. ``weighted`` says that rows have different weights.
+        """
         self.loss = copy.deepcopy(loss)
         self.classes = classes
         if isinstance(self.loss, _SEPARABLE) and type(loss) in _SEPARABLE:

@@ -251,6 +251,11 @@ class ViewNetworks:
     """
 
     def __init__(self, width: int, hidden: Sequence[int], steps: int, classes: bool) -> None:
+        """Store the shapes and settings that all the MLPs share.
+
+        Each has ``width`` inputs, hidden layers of the widths ``hidden``, and a budget of ``steps`` training steps.
+        ``classes`` says that the target is a class, not a number.
+        """
         self.width = width
         self.steps = steps
         self.classes = classes

@@ -392,7 +392,7 @@ def _bind_wavelengths(factory: Factory, preprocess: Preprocess) -> Factory:
 
 
 def _make_with_wavelengths(factory: Any, wavelengths: np.ndarray, bands: int, outputs: int) -> nn.Module:
-    """Make the user's module, and pass the wavelengths as a float32 tensor."""
+    """Make the user's module, and pass the wavelengths as a float32 tensor. ``factory`` is its class or function."""
     return factory(bands, outputs, wavelengths=torch.tensor(wavelengths, dtype=torch.float32))
 
 
@@ -591,7 +591,8 @@ class ModuleBody:
     ) -> tuple[Tensor, State]:
         """Call the module with each network's weights: in one ``vmap`` call if ``batched``, or else in a loop.
 
-        ``seeds`` (networks,) decide each network's random numbers.
+        ``seeds`` (networks,) decide each network's random numbers. ``training`` chooses the module's training or
+        evaluation mode.
 
         Returns:
             The outputs (networks, batch, outputs), and the new values of the module's non-trainable tensors.

@@ -175,7 +175,7 @@ class RankHeadModel(TorchModel):
         return weight, intercept
 
     def _choose_alpha(self, x: Tensor, ridges: list["_Ridge"], outputs: int, per_target: bool) -> Tensor:
-        """Return the penalty that suits ridge regression best on the inner folds: one per target, or one for all."""
+        """Return the penalty that suits ridge regression best on the inner folds: ``per_target``, or one for all."""
         strengths = x.new_tensor(_STRENGTHS) * torch.linalg.matrix_norm(x).square().clamp(min=1e-300)
         errors = x.new_zeros(len(strengths), outputs)
         for ridge in ridges:

@@ -178,7 +178,10 @@ def design_sections(analysis: TrialAnalysis) -> list[Section]:
     variances = variances.rename(columns={"target": "trait", "standard_error": "standard error"})
     parts: list[Part] = [analysis.model_in_words, *_missing_values_sentence(analysis)]
     if len(variances):
-        parts += ["Variances are in the trait's units, squared. They are also in variances.csv.", variances]
+        parts += [
+            "Variances are in the trait's units, squared. These variances are also in variances.csv.",
+            variances,
+        ]
     return [
         Section("The model", parts),
         *_correlation_sections(analysis),

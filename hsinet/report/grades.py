@@ -30,7 +30,7 @@ class Grade:
     mark: Mark
 
     def words(self, classes: bool) -> str:
-        """The grade as the end of the sentence "the model is …", for a classifier or for a regression."""
+        """The grade as the end of the sentence "the model is …", for a classifier (``classes``) or a regression."""
         return self.for_classes if classes else self.for_numbers
 
 

@@ -103,7 +103,7 @@ def _verdict(
         return Verdict(
             Mark.YES,
             f"All {scans:,} scans look sound.",
-            "None has a clear fault, and none is unlike the others.",
+            "No scan has a clear fault, and each is like the others.",
         )
     reasons = [f"{row.id!r}: {row.reason}." for row in odd[is_faulty].head(3).itertuples()]
     if is_faulty.sum() > 3:

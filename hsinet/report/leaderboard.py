@@ -177,7 +177,7 @@ def _target_verdict(rows: pd.DataFrame, skill: Skill, reference: str | None) -> 
     if tied:
         words.append(f"Its lead over {join_names(tied)} is within noise.")
     if beaten:
-        words.append(f"It is clearly ahead of {join_names(beaten)}.")
+        words.append(f"The best model is clearly ahead of {join_names(beaten)}.")
     if f"vs_{reference}" in rows:
         better = list(rows["model"][rows[f"vs_{reference}"] == "better"])
         if set(better) - {best["model"]}:

@@ -103,7 +103,7 @@ class SuiteReport:
         test = f"Friedman's p = {across.p:.2g}"
         behind = list(ranks.index[ranks - ranks.iloc[0] > across.critical_difference])
         if across.p > SIGNIFICANCE_LEVEL or not behind:
-            decision = f"Over {across.tables} tables, no model is clearly best: no mean rank is clearly behind another."
+            decision = f"Over {across.tables} tables, no model is clearly best: the mean ranks are too close."
             return Verdict(Mark.LIMITED, decision, best, f"{test}.")
         tied = [name for name in ranks.index[1:] if name not in behind]
         others = f", or {join_names(tied)} within noise of it" if tied else ": it is clearly best"

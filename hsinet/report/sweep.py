@@ -57,14 +57,14 @@ def sweep_verdict(trials: pd.DataFrame, winner: str, folds: int, skills: Sequenc
         )
         rest = "the one" if len(tied) == 1 else f"any of the {len(tied):,}"
         decision = f"Of {count}, use {winner}, or {rest} within noise of it."
-        words = [f"{'That is' if len(tied) == 1 else 'Those are'} {others}."]
+        words = [f"The {'setting' if len(tied) == 1 else 'settings'} within noise of the best: {others}."]
         words.append(f"{beaten:,} {'is' if beaten == 1 else 'are'} clearly worse." if beaten else "")
         words.append("The best was refitted on all rows.")
     else:
         decision = (
             f"Of {count}, use {winner}: it {'is clearly the best' if beaten else 'has the least loss'}."
         )
-        words = ["It was refitted on all rows."]
+        words = ["The best was refitted on all rows."]
     mark = joint_mark([skill.mark for skill in skills])
     if mark is not Mark.YES and any(skill.vs_guess == "better" for skill in skills):
         limit = f"is {skills[0].use}" if len(skills) == 1 else "is weak for some targets"

@@ -102,7 +102,8 @@ def _expected_class_scores(outcome: TargetOutcome) -> dict[str, float]:
 def _mark_and_grade(outcome: TargetOutcome, paired: bool) -> tuple[Mark, str]:
     """The symbol (✓, ! or ✗) for the model on the new instrument, and words that say what it is good for.
 
-    The words complete the sentence "the model is …".
+    The words complete the sentence "the model is …". ``paired`` says that the standards were scanned on both
+    instruments.
     """
     scores = expected_scores(outcome, paired)
     if not scores:
@@ -176,7 +177,10 @@ def methods_table(outcomes: Sequence[TargetOutcome]) -> pd.DataFrame:
 def transfer_page(
     outcomes: Sequence[TargetOutcome], paired: bool, forced: bool, notes: Sequence[str]
 ) -> Page:
-    """The report of ``transfer``. The arguments are those of :func:`transfer_answer`, and the run's notes."""
+    """The report of ``transfer``. The arguments are those of :func:`transfer_answer`, and the run's notes.
+
+    ``paired`` says that the standards were scanned on both instruments, and ``forced`` that the user chose the method.
+    """
     reference = "the old instrument's prediction" if paired else "the lab value"
     judged = (
         "Each method was tested on standards that were left out of its fit. The score is the root mean square "

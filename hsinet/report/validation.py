@@ -124,7 +124,7 @@ def _target_verdict(check: TargetValidation) -> Verdict:
         decision = (
             f"The calibration for {target} still holds, {joint} on these samples it is {skill.use_and_error}."
         )
-        words = [f"That is on {count:,} rows{expected}.", skill.doubt]
+        words = [f"This accuracy was measured on {count:,} rows{expected}.", skill.doubt]
     elif check.holds is None:
         mark = Mark.LIMITED
         decision = f"It is not clear whether the calibration for {target} still holds."
@@ -187,7 +187,7 @@ def _advice(check: TargetValidation) -> str:
     doubtful = np.count_nonzero(check.diagnosis["suspect"] != "")
     # Suspect samples are blamed only if they are at most a fifth of the rows.
     if 0 < doubtful <= len(check.held.rows) / 5 and not check.without_suspects().faults:
-        return "Check the suspect samples first: without them, no test fails."
+        return "Check the suspect samples first: the calibration passes every test on the other samples."
     if check.unit_factor:  # the lab values seem to be in another unit
         return f"The lab values {describe_unit_factor(check.unit_factor)}, and check again."
     has_bias_or_slope = bool({"bias", "slope"} & set(check.beyond_limits))

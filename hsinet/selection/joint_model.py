@@ -280,7 +280,8 @@ class StepwiseFit:
         """The covariances of the trait and its prediction from spectra, at the levels of family, plot and tree.
 
         They follow from the trait's regression (``slope``) on the genetic part of the prediction. Those of plots and
-        trees cover only the prediction.
+        trees cover only the prediction. With ``one_scan_per_family``, the levels cannot be separated for the
+        prediction, so their sum is given at the level of family.
         """
         prediction_variance = self.prediction_fit.merit.variance.mean()
         covariance = self.slope * prediction_variance

@@ -148,8 +148,9 @@ def _draw_seeds(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draw the seeds as ellipses on the oversampled grid of a scan with this ``shape`` (lines, samples).
 
-    Returns two images: the well number of the seed at each cell (0 for none), and its shading, from 0.7 at the edge
-    to 1.
+    Returns two images: the well number of the seed at each cell (0 for none), and its shading, from 0.7 at the edge to
+    1. For each well, ``centres`` has the seed's centre in pixels, as sample + 1j · line. ``ovals`` has its half length,
+    half width and direction, and ``filled`` says whether the well has a seed.
     """
     well_map = np.zeros((shape[0] * _OVERSAMPLING, shape[1] * _OVERSAMPLING), np.int32)
     dome = np.zeros(well_map.shape, np.float32)

@@ -284,6 +284,8 @@ class _Solver:
         """Fit and tune PLS for every training set (member), on those of its rows that ``usable`` (rows,) marks.
 
         Each member needs ``inner + 1`` fits: one without each inner fold, and last one on all its training rows.
+        ``folds`` (members, rows) has each training row's inner fold, and -1 for other rows. ``batches`` has the sizes
+        of the runs of members that share cross-products.
         """
         left_out = torch.arange(self.inner + 1, device=folds.device)[:, None]
         train = usable & (folds[:, None] >= 0) & ((folds[:, None] != left_out) | (left_out == self.inner))
@@ -615,6 +617,7 @@ def _regress_on_own_rows(
     """Regress each target on the shared PLS2 scores, using only the rows where that target is ``known``.
 
     The scores are not orthogonal on those rows. A Cholesky factor makes them so, one component after another.
+    ``rotations`` turn the spectra ``x`` into scores, and ``deviations`` are the centred targets.
 
     Returns:
         The fields ``steps``, ``offsets`` and ``explained`` of a :class:`PLSPath`.

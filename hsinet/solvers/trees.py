@@ -171,7 +171,10 @@ class ForestModel(OneByOneModel):
         weights: np.ndarray,
         random: np.random.Generator,
     ) -> _TreeBatch:
-        """Grow one tree for each row of ``weights`` (trees, rows), and trim the arrays to the largest tree."""
+        """Grow one tree for each row of ``weights`` (trees, rows), and trim the arrays to the largest tree.
+
+        ``ranks`` (bands, rows) has each row's rank within each band of ``x``. If it is empty, thresholds are random.
+        """
         trees, rows = weights.shape
         bands = x.shape[1]
         candidates = (
@@ -503,7 +506,8 @@ def grow_trees(
 def add_votes(x: Array, links: Array, thresholds: Array, values: Array, voters: Array, votes: Array) -> None:
     """Add each tree's prediction for each row of ``x`` to ``votes`` (rows, outputs), in place.
 
-    A tree is used for a row only where ``voters`` (trees, rows) is True.
+    A tree is used for a row only where ``voters`` (trees, rows) is True. ``links`` (trees, nodes, 2) has each node's
+    band and first child or, for a leaf, -1 and its position in ``values``, the leaves' predictions.
     """
     for tree in range(len(links)):
         link = links[tree]

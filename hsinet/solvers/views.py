@@ -277,8 +277,9 @@ def learn_band_weights(x: Tensor, y: Tensor, whiten: Whiten, curved: bool, knots
     """Learn a weight for each band by maximising a Gaussian process's likelihood: automatic relevance determination.
 
     The method is MacKay's (1994). The weights are interpolated linearly between ``knots`` evenly spaced bands, so whole
-    ranges gain or lose weight. The logarithms of the weights, of their common scale and of the noise are optimised by
-    a fixed number of Rprop steps (Riedmiller and Braun 1993).
+    ranges gain or lose weight. The logarithms of the weights, of their common scale and of the noise are optimised by a
+    fixed number of Rprop steps (Riedmiller and Braun 1993). ``whiten`` removes the correlation between the errors of a
+    group's rows. The kernel is Matérn 3/2 if ``curved``, and otherwise linear.
     """
     knots = min(knots, x.shape[1])
     position = torch.linspace(0, knots - 1, x.shape[1], dtype=x.dtype, device=x.device)
@@ -430,7 +431,10 @@ class LearntFit(NamedTuple):
         return scaled @ self.axes if self.axes.shape[1] else scaled
 
     def predict(self, treated: Tensor, support: Tensor, curved: bool) -> Tensor:
-        """Predict (rows, outputs) from pretreated spectra, given the pretreated ``support`` spectra."""
+        """Predict (rows, outputs) from pretreated spectra, given the pretreated ``support`` spectra.
+
+        The kernel compares each row with the ``support``. It is Matérn 3/2 if ``curved``, and otherwise linear.
+        """
         kernel = learnt_kernel(self.points(treated), self.points(support), curved)
         return torch.addmm(self.offset, kernel, self.weights)
 
@@ -483,10 +487,14 @@ class LearntProblem(NamedTuple):
         return fit._replace(weights=self._solve_weights(fit, scaled.y, metric.noise))
 
     def _solve_weights(self, fit: LearntFit, y: Tensor, noise: Tensor) -> Tensor:
-        """Return the Gaussian process's weights (support, outputs) for centred ``y``, using the metric of ``fit``."""
+        """Return the Gaussian process's weights (support, outputs) for centred ``y``, using the metric of ``fit``.
+
+        The *support* is the spectra that the kernel compares a new spectrum with: the landmarks, or else all training
+        rows. ``noise`` is the noise variance, relative to the kernel.
+        """
         points = fit.points(self.x)
-        whiten = self._whitener()
-        curved = self.view.curved
+        whiten = self._whitener()  # removes the correlation between the errors of a group's rows
+        curved = self.view.curved  # whether the kernel is Matérn 3/2 rather than linear
         if self.landmarks is None:
             factor = _noisy_cholesky(whiten(whiten(learnt_kernel(points, points, curved)).T), noise)
             return whiten(torch.cholesky_solve(whiten(y), factor))

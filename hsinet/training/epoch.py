@@ -140,7 +140,10 @@ class TrainingState:
 
     @classmethod
     def at_start(cls, weights: dict[str, Tensor], keeps_best: bool, recent_epochs: int) -> "TrainingState":
-        """Return the state before the first epoch, with room for the losses of ``recent_epochs`` epochs."""
+        """Return the state before the first epoch, with room for the losses of ``recent_epochs`` epochs.
+
+        With ``keeps_best``, it also has a copy of the weights, in which early stopping keeps those of the best epoch.
+        """
         like = next(iter(weights.values()))
         best = {name: weight.clone() for name, weight in weights.items() if keeps_best}
         stale_epochs = like.new_zeros(len(like))
@@ -386,7 +389,7 @@ class History:
     diverged: bool = False
 
     def add(self, training: float, validation: float, stale_epochs: float, patience: int | None) -> None:
-        """Record one epoch's losses, unless the network has stopped already.
+        """Record one epoch's ``training`` and ``validation`` losses, unless the network has stopped already.
 
         ``stale_epochs`` is the number of epochs since the last improvement. It is infinite if the
         network has diverged.

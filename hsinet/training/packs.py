@@ -76,7 +76,8 @@ def make_pack(
 ) -> Pack:
     """Return a pack: the samples on the device, with a mask of training rows for each fit (member).
 
-    Rows without a target are never training rows.
+    Rows without a target are never training rows. ``cuda_graphs`` lets the networks of ``mlp_blend`` use CUDA graphs on
+    a GPU, which changes only their speed.
     """
     train = np.stack([member.train for member in members]) & samples.known
     x, y, mask = (as_tensor(array, device) for array in (samples.x, samples.y, train))

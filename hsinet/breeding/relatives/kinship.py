@@ -207,7 +207,7 @@ def validate_matrix(matrix: SquareTable) -> tuple[Genomic, list[str]]:
         values = vectors @ vectors.T
         notes.append(
             f"{source} has negative eigenvalues, down to {eigenvalues[0]:.2g}, as rounding or missing calls can "
-            "cause. They are set to 0."
+            "cause. These eigenvalues are set to 0."
         )
     return Genomic(names, values, 0, bool(has_usual_scale and scale > _INBRED_DIAGONAL)), notes
 

@@ -297,7 +297,8 @@ def _count_known(names: Sequence[str], known: Sequence[str]) -> int:
 def _is_extra_row(names: list[str], markers_in_rows: bool, first: int) -> np.ndarray:
     """(rows,) which rows of a marker file are totals, a genetic map or wells without DNA, judging by their ``names``.
 
-    ``first`` is the number of rows that came before these in the file.
+    ``first`` is the number of rows that came before these in the file. With ``markers_in_rows``, each row is a marker
+    and not an individual, so only totals are looked for.
     """
     extra = summary_rows(pd.DataFrame({"id": pd.Series(names, dtype="str")}), np.ones((len(names), 1)))
     for row, name in enumerate([] if markers_in_rows else names):
@@ -519,7 +520,8 @@ def _read_call_chunks(
     """Yield the names and the encoded calls of a marker file's ``lines``, a few lines at a time.
 
     The cells before and after the calls are cut off, so that the calls of a whole chunk can be encoded at once.
-    ``width`` is the number of cells in the header.
+    ``width`` is the number of cells in the header. With ``is_vcf``, only the genotype field of each cell is read, and
+    it becomes an allele count.
     """
     mark = separator.encode()
     before = int(columns.calls[0])

@@ -158,7 +158,7 @@ def _pedigree_columns(table: Table) -> tuple[str, dict[str, str]]:
     unknown = [name for name in others if name not in ids and role_of_header(name) in (None, *RELATIVES)]
     if len(ids) != 1 or len(sides) < len(parents) or len(sides) < (2 if unknown else 1):
         raise InputError(
-            f"{table.source} needs one column each named id, dam and sire, in its first row. It has "
+            f"{table.source} needs one column each named id, dam and sire, in its first row. The file has "
             f"{first_few(table.facts, 8) or 'none of them'}."
         )
     return ids[0], sides

@@ -220,8 +220,9 @@ def _read_tiff_cached(file: Path, changed: object) -> _Tiff:
 def _alpha_bands(dataset: Any, colours: list[str], is_photograph: bool) -> list[int]:
     """Return the numbers, counted from 1, of the alpha bands, which only mark the pixels that have data.
 
-    Many programs do not label such a band as alpha, and others label any fourth band so, even an infrared one. So
-    the last band's name and values are examined too.
+    Many programs do not label such a band as alpha, and others label any fourth band so, even an infrared one. So the
+    last band's name and values are examined too. If ``is_photograph`` (8 bits and no georeference), a last band that
+    ``colours`` labels as alpha needs no check of its values.
     """
     last = dataset.count
     marked = [band for band, colour in enumerate(colours, 1) if colour == "alpha" and 1 < band < last]

@@ -292,7 +292,8 @@ def _file_signature(path: Path) -> bytes | None:
 def _read_single(source: Source, frame_name: str, encoded: dict[str, str | None], copy: bool = True) -> Table:
     """Read a source that holds one table: a DataFrame, text, Parquet or a spectrometer's file, but no workbook.
 
-    ``frame_name`` is what messages call a DataFrame, and ``encoded`` gives each text file's encoding by path.
+    ``frame_name`` is what messages call a DataFrame, and ``encoded`` gives each text file's encoding by path. If
+    ``copy`` is false, the spectra may share memory with a DataFrame.
     """
     if isinstance(source, pd.DataFrame):
         frame = source
