@@ -16,7 +16,7 @@ PEER = "scikit-learn"
 
 
 def forward_selection(x: np.ndarray, y: np.ndarray, groups: np.ndarray, most: int) -> np.ndarray:
-    """The held-out errors in the first ``most`` folds. It tries one penalty, and scores only the last count."""
+    """The absolute held-out errors in the first ``most`` folds, for one ridge penalty and 8 bands."""
     from sklearn.feature_selection import SequentialFeatureSelector
     from sklearn.linear_model import Ridge
     from sklearn.model_selection import GroupKFold
@@ -31,7 +31,7 @@ def forward_selection(x: np.ndarray, y: np.ndarray, groups: np.ndarray, most: in
         )
         chosen = z[:, search.fit(z[train], y[train]).get_support()]
         folds.append((test, ridge.fit(chosen[train], y[train]).predict(chosen[test])))
-    return gathered(len(y), folds) - y
+    return np.abs(gathered(len(y), folds) - y)
 
 
 def choose(folder: Path, rows: int, bands: int) -> Contenders:
@@ -39,7 +39,7 @@ def choose(folder: Path, rows: int, bands: int) -> Contenders:
     x, y, groups = arrays(table)
     work = partial(hsinet.bands, table, "lignin", 8, group="family")
     return {
-        "hsinet": Answered(work, lambda found: found.chosen[-1].held_out[0].predicted - y),
+        "hsinet": Answered(work, lambda found: np.abs(found.chosen[-1].held_out[0].predicted - y)),
         PEER: Sampled(partial(forward_selection, x, y, groups, 1), 1 / 6),
     }
 
