@@ -155,7 +155,8 @@ def validate(
     flags.CONFIG_DIR,
     model=flag(
         "RUN",
-        "A run of train: prefer spectra unlike its training rows. A run of select: prefer families of uncertain rank.",
+        "An earlier run's folder. With a run of train, hsinet prefers samples unlike that run's training spectra. "
+        "With a run of select, it prefers families whose rank is uncertain.",
         Path,
     ),
     target=flag(
@@ -187,7 +188,8 @@ def sample(
     target=flag("COL", "Transfer only this trait. Repeat for several.", list[str]),
     method=flag(
         "NAME",
-        "The correction: none; offset, pds or refit with --old; bias or slope with lab values (default: the best).",
+        "The correction (default: the best). offset, pds and refit need --old. bias and slope need lab values. "
+        "none keeps the model as it is.",
     ),
     training=flag("TABLE", "For a refit: the model's training table, if it has been moved.", Path),
     new_where=flag("COL=VALUE", "Use only the rows of --new with this value.", list[str]),

@@ -120,7 +120,10 @@ class RepeatFinder:
         return samples if replicated else known, misplaced
 
     def _merge_by_spectra(self, samples: np.ndarray) -> tuple[np.ndarray, Neighbours]:
-        """Merge the ``samples`` (rows,) that have equal or nearly equal spectra.
+        """Merge samples that have equal or nearly equal spectra. ``samples`` (rows,) has each row's sample code.
+
+        Two weaker signs of repeat scans are tried next, and are used only if the targets agree: numbered scans with
+        similar spectra, and sets of similar spectra that all have the same number of rows.
 
         Returns the new codes, and the samples' nearest neighbours from before the nearly equal ones were merged.
         """
@@ -130,8 +133,7 @@ class RepeatFinder:
         if not neighbours.complete and samples.max() < _MAX_SEARCHED and self._shows_repeats(neighbours):
             neighbours = Neighbours.search(points, samples, search_all=True)
         samples = self._merge_except_classes(samples, neighbours.link_nearly_equal())
-        # Equally large sets of similar spectra may be repeat scans. Without targets to confirm that, they are
-        # merged only if many clear repeats were already found.
+        # Without targets to confirm them, the sets are merged only if a quarter of the samples were clear repeats.
         may_be_sets = len(self.targets) > 0 or samples.max() < 0.75 * len(neighbours.rows)
         sets = neighbours.link_equal_sized_sets() if may_be_sets else copies.NO_LINKS
         for links in (self._numbered_scan_links(neighbours), sets):

@@ -66,8 +66,8 @@ class ScanReader:
         if math.prod(scan.shape) > MAX_MASK_PIXELS:
             raise InputError(
                 f"{source.file} has {math.prod(scan.shape):,} pixels, but masks and maps can have at most "
-                f"{MAX_MASK_PIXELS:,}. Make a table of its plots, as with --plots plots.geojson, or cut the image "
-                "into parts."
+                f"{MAX_MASK_PIXELS:,}. Extract one spectrum for each field plot instead, for example with "
+                "--plots plots.geojson, or cut the image into parts."
             )
         segmentation = self.roi_for_scan(source)(scan, corrections)
         if corrections.strokes:

@@ -379,8 +379,8 @@ class ModelModule(LightningModule):
                 )
             if isinstance(callback, StochasticWeightAveraging) and not self.is_fitted:
                 raise InputError(
-                    "StochasticWeightAveraging copies the model before the data have given it its shapes. "
-                    "Use WeightAveraging instead."
+                    "StochasticWeightAveraging cannot be used: it copies the model before hsinet has set the layers' "
+                    "sizes from the data. Use WeightAveraging instead."
                 )
 
     def _unpack_batch(self, batch: Any) -> tuple[Tensor, Tensor]:

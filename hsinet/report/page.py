@@ -166,6 +166,7 @@ class HasPage:
     """Base class of a command's result that has a report. A notebook displays the result as that report."""
 
     def page(self) -> Page:
+        """Return the result's report."""
         raise NotImplementedError
 
     def _repr_html_(self) -> str:

@@ -131,7 +131,7 @@ def underfit_warning(targets: Sequence[str]) -> list[str]:
         f"The network is underfitted for {join_names(targets, most=4)}, so it could reach better scores."
     )
     advice = (
-        "Train it for longer, as with model.steps=3000, or try another learning rate, such as model.lr=0.003."
+        "Give it more steps, such as model.steps=3000, or try another learning rate, such as model.lr=0.003."
     )
     return [Verdict(Mark.LIMITED, decision, UNDERFITTED, advice)]
 

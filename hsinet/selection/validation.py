@@ -181,6 +181,7 @@ class HeldOutFamilies:
         """Score one trait's held-out predictions: their error, their order, and how well they select.
 
         ``blups`` (families,) are predicted departures from ``baseline``, the training mean of each family's fold.
+        ``nse`` is the normalised squared error: the mean squared error divided by the observed variance.
         """
         known = ~np.isnan(self.observed[:, column] + blups)
         if not known.any():

@@ -269,7 +269,10 @@ class Metric(NamedTuple):
 
 
 def learnt_kernel(x: Tensor, support: Tensor, curved: bool) -> Tensor:
-    """Return the kernel (rows, support), Matérn 3/2 if ``curved`` and otherwise linear, plus 1 for an intercept."""
+    """Return the kernel matrix (rows, support) between points that a learnt metric has already scaled.
+
+    The kernel is Matérn 3/2 if ``curved``, and otherwise the dot product. 1 is added to both, as an intercept.
+    """
     return _matern_with_decay(x, support)[0] if curved else (x @ support.T).add_(1)
 
 

@@ -47,13 +47,26 @@ class Session(Protocol):
     The server makes one call at a time.
     """
 
-    def listing(self) -> Json: ...
-    def view(self, number: int) -> Json: ...
-    def picture(self, number: int) -> bytes: ...
-    def change(self, number: int, change: Json) -> Json: ...
-    def undo(self, request: Json) -> Json: ...
-    def redo(self, request: Json) -> Json: ...
-    def refresh(self) -> Json: ...
+    def listing(self) -> Json:
+        """Return the list of scans, with each one's state of review."""
+
+    def view(self, number: int) -> Json:
+        """Return the masks and outlines that the page draws on a scan."""
+
+    def picture(self, number: int) -> bytes:
+        """Return a PNG preview of a scan, without masks."""
+
+    def change(self, number: int, change: Json) -> Json:
+        """Save a reviewer's change to a scan, and return the scan's new ``view``."""
+
+    def undo(self, request: Json) -> Json:
+        """Undo the last change, and return the ``view`` of its scan."""
+
+    def redo(self, request: Json) -> Json:
+        """Redo the change that was last undone, and return the ``view`` of its scan."""
+
+    def refresh(self) -> Json:
+        """Read again the scans that a change has made out of date, and return the list of scans."""
 
 
 class ReviewServer(ThreadingHTTPServer):
