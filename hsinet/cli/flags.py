@@ -85,7 +85,7 @@ TABLE = {
     ),
     "join": flag("SHEET", "A table of lab values to add, matched by --id. Repeat for several.", list[Path]),
     "sheet": flag("NAME", "The sheet to read from an Excel workbook."),
-    "where": flag("COL=VALUE", "Use only the rows with this value. Repeat for several.", list[str]),
+    "where": flag("COL=VALUE", "Use only the rows in which COL has VALUE. Repeat for several.", list[str]),
     "encoding": flag("NAME", "The encoding of text tables, such as cp1252 or gbk (default: UTF-8)."),
 }
 STUDY = {
@@ -99,7 +99,7 @@ STUDY = {
     **FOLD,
     "test": flag(
         "COL=VALUE",
-        "Test only on the rows with this value, and train on the rest. Repeat for several.",
+        "Test only on the rows in which COL has VALUE, and train on the rest. Repeat for several.",
         list[str],
     ),
 }
@@ -162,7 +162,7 @@ LAYOUT = {
     ),
     "candidates": flag(
         "COL=VALUE",
-        "Select only among groups that have a row with this value. Repeat for several.",
+        "Select only among groups that have a row in which COL has VALUE. Repeat for several.",
         list[str],
     ),
 }

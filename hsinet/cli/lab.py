@@ -192,8 +192,8 @@ def sample(
         "none keeps the model as it is.",
     ),
     training=flag("TABLE", "For a refit: the model's training table, if it has been moved.", Path),
-    new_where=flag("COL=VALUE", "Use only the rows of --new with this value.", list[str]),
-    old_where=flag("COL=VALUE", "Use only the rows of --old with this value.", list[str]),
+    new_where=flag("COL=VALUE", "Use only the rows of --new in which COL has VALUE.", list[str]),
+    old_where=flag("COL=VALUE", "Use only the rows of --old in which COL has VALUE.", list[str]),
 )
 def transfer(
     run: Annotated[Path, Argument(metavar="RUN", help="A folder that train, sweep or benchmark wrote.")],

@@ -60,7 +60,11 @@ class Transfer(HasPage):
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The content of ``metrics.json``: for each target, the chosen method, each method's RMSE, and the suspects."""
+        """The content of ``metrics.json``.
+
+        For each target: the chosen method, each method's cross-validated RMSE, the scores to expect on the new
+        instrument, and the standards that seem to be wrong.
+        """
         return {
             "reference": "old instrument" if self.paired else "lab",
             "targets": {

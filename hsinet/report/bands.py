@@ -93,7 +93,7 @@ def bands_answer(
             f"With up to {_count_of_bands(most)}, no choice predicts {join_names(list(by_target))} clearly better "
             f"than a guess for {unseen}. The full spectrum {full}."
         )
-        return [Verdict(Mark.NO, "Choose no bands from this table.", reason)]
+        return [Verdict(Mark.NO, "Do not choose a sensor's bands from these data.", reason)]
     unit = "" if are_numbered(enough.wavelengths) or enough.headers[-1].endswith("nm") else " nm"
     named = f"{_count_of_bands(len(enough))}: {join_names(enough.headers)}{unit}"
     mark = joint_mark([skill.mark for skill in skills])

@@ -272,7 +272,11 @@ class StepwiseFit:
         )
 
     def covariance_with_prediction(self, weights: np.ndarray) -> CovarianceEstimate:
-        """The genetic covariance of the trait with its prediction, after both are multiplied by ``weights`` (1,)."""
+        """The genetic covariance of the trait with its prediction from spectra, and its standard error.
+
+        It is the trait's ``slope`` on the prediction's genetic value, times that value's variance. Both are first
+        multiplied by the trait's index weight, which is the one number in ``weights``.
+        """
         scale = weights[0] ** 2 * self.prediction_fit.merit.variance.mean()
         return CovarianceEstimate(scale * self.slope, scale * self.slope_error)
 
