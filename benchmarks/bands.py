@@ -9,6 +9,7 @@ import numpy as np
 import hsinet
 from benchmarks.checks import LikeError
 from benchmarks.harness import Answered, Case, Contenders, Sampled
+from benchmarks.held_out import of_peer
 from benchmarks.peers.pls import gathered, outer_folds
 from benchmarks.trials import arrays, trial
 
@@ -16,7 +17,7 @@ PEER = "scikit-learn"
 
 
 def forward_selection(x: np.ndarray, y: np.ndarray, groups: np.ndarray, most: int) -> np.ndarray:
-    """The absolute held-out errors in the first ``most`` folds, for one ridge penalty and 8 bands."""
+    """The held-out predictions in the first ``most`` folds, for one ridge penalty and 8 bands."""
     from sklearn.feature_selection import SequentialFeatureSelector
     from sklearn.linear_model import Ridge
     from sklearn.model_selection import GroupKFold
@@ -31,7 +32,7 @@ def forward_selection(x: np.ndarray, y: np.ndarray, groups: np.ndarray, most: in
         )
         chosen = z[:, search.fit(z[train], y[train]).get_support()]
         folds.append((test, ridge.fit(chosen[train], y[train]).predict(chosen[test])))
-    return np.abs(gathered(len(y), folds) - y)
+    return gathered(len(y), folds)
 
 
 def choose(folder: Path, rows: int, bands: int) -> Contenders:
@@ -40,7 +41,7 @@ def choose(folder: Path, rows: int, bands: int) -> Contenders:
     work = partial(hsinet.bands, table, "lignin", 8, group="family")
     return {
         "hsinet": Answered(work, lambda found: np.abs(found.chosen[-1].held_out[0].predicted - y)),
-        PEER: Sampled(partial(forward_selection, x, y, groups, 1), 1 / 6),
+        PEER: Sampled(of_peer(partial(forward_selection, x, y, groups, 1), y), 1 / 6),
     }
 
 

@@ -18,7 +18,7 @@ from hsinet.report.page import (
     join_names,
 )
 from hsinet.report.plot import BLUE, GREY, ORANGE, Plot, draw_plot, shorten_name, shorten_names
-from hsinet.report.training import UNDERFITTED
+from hsinet.report.training import UNDERFITTED, UNDERFITTED_ADVICE
 
 
 def leaderboard_page(
@@ -53,7 +53,7 @@ def leaderboard_page(
     if "within" in board:
         method += " Where a column such as the date explains a target, models are ranked and tested within its values."
     if is_underfitted(board).any():
-        method += f" {UNDERFITTED} Give it more steps, such as model.steps=3000, or try model.lr=0.003."
+        method += f" {UNDERFITTED} {UNDERFITTED_ADVICE}"
     smallest_possible_p = 2 / 2 ** min(groups, 20)  # of a sign-flip test
     if smallest_possible_p > SIGNIFICANCE_LEVEL:
         method += " With so few groups, no difference can be distinguished from noise."

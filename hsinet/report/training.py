@@ -33,6 +33,9 @@ from hsinet.training.recipe import fit_summary
 UNDERFITTED = (
     "A network is underfitted if its error on its training rows is above ridge regression's on new rows."
 )
+UNDERFITTED_ADVICE = (
+    "Give it more steps, such as model.steps=3000, or try another learning rate, such as model.lr=0.003."
+)
 _MOST_LABELS = 20  # classes or groups that a plot names
 _NAME_WIDTH = 18  # letters
 _MOST_CURVES = 12  # folds in a plot
@@ -130,10 +133,7 @@ def underfit_warning(targets: Sequence[str]) -> list[str]:
     decision = (
         f"The network is underfitted for {join_names(targets, most=4)}, so it could reach better scores."
     )
-    advice = (
-        "Give it more steps, such as model.steps=3000, or try another learning rate, such as model.lr=0.003."
-    )
-    return [Verdict(Mark.LIMITED, decision, UNDERFITTED, advice)]
+    return [Verdict(Mark.LIMITED, decision, UNDERFITTED, UNDERFITTED_ADVICE)]
 
 
 def _target_verdict(skill: Skill, group_column: str | None) -> Verdict:
