@@ -187,7 +187,7 @@ def _advice(check: TargetValidation) -> str:
     doubtful = np.count_nonzero(check.diagnosis["suspect"] != "")
     # Suspect samples are blamed only if they are at most a fifth of the rows.
     if 0 < doubtful <= len(check.held.rows) / 5 and not check.without_suspects().faults:
-        return "Check the suspect samples first: the calibration passes every test on the other samples."
+        return "Check the suspect samples first: on the other samples, no test fails."
     if check.unit_factor:  # the lab values seem to be in another unit
         return f"The lab values {describe_unit_factor(check.unit_factor)}, and check again."
     has_bias_or_slope = bool({"bias", "slope"} & set(check.beyond_limits))

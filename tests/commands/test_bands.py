@@ -82,7 +82,7 @@ def test_few_training_rows_in_a_tall_table_all_count(table, monkeypatch):
 
 def test_it_finds_no_skill_in_noise(table):
     found = hsinet.bands(table, "noise", 4)
-    assert found.answer()[0].startswith("Do not choose")
+    assert found.answer()[0].startswith("Do not choose a sensor's bands")
     assert (found.scores.query("method == 'chosen'")["r2"] < 0.02).all()
 
 

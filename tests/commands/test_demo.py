@@ -1,6 +1,5 @@
 """The demo, and the manual's three tutorials. Two of them use the demo's files."""
 
-import re
 import shlex
 from pathlib import Path
 
@@ -55,7 +54,7 @@ def test_the_demo_finds_the_better_families_and_the_tutorials_continue_from_it(c
 
     text, printed = follow("lab", cli)
     assert "RMSE) of 5.2" in printed and "error is 5.2 mg/g" in text
-    assert "error of 6.0 mg/g" in text and re.search(r"RMSE\D+(5\.9[5-9]|6\.0)", printed)
+    assert "error of 6.0 mg/g" in text and "RMSE) of 5.97" in printed
     for claim in ("All 336 scans", "good enough for ranking but not", "still holds", "F28-2"):
         assert claim in printed
 
